@@ -1,0 +1,50 @@
+"""Tilewright: a tensor compiler in pure Python."""
+
+import importlib
+
+from tilewright.driver.compiler import compile, interpret, jit
+from tilewright.driver.kernel import Kernel
+from tilewright.errors import (
+    ArgumentError,
+    BoundsError,
+    CompileError,
+    ScheduleError,
+    ScratchError,
+    ScriptError,
+    TargetError,
+    TilewrightError,
+)
+from tilewright.intrinsics import TensorIntrin
+from tilewright.version import __version__
+
+__all__ = [
+    "ArgumentError",
+    "BoundsError",
+    "CompileError",
+    "Kernel",
+    "ScheduleError",
+    "ScratchError",
+    "ScriptError",
+    "TargetError",
+    "TensorIntrin",
+    "TilewrightError",
+    "__version__",
+    "compile",
+    "interpret",
+    "jit",
+]
+
+# These load on first use, so that `import tilewright` stays quick and needs no extra.
+_LAZY = {
+    "export": "tilewright.driver.shipping",
+    "load": "tilewright.driver.shipping",
+    "plan": "tilewright.placement",
+    "reshard": "tilewright.resharding",
+    "tune": "tilewright.tuning.search",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,0 +1,1 @@
+"""What can be proved about a function: ranges, regions, dependences and memory safety."""

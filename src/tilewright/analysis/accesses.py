@@ -1,0 +1,189 @@
+"""Where each load and store runs: its loops, its conditions and its place in program order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tilewright.analysis.intervals import Interval, interval, loop_range
+from tilewright.analysis.linear import simplify
+from tilewright.errors import Span
+from tilewright.ir import dtypes
+from tilewright.ir.cursor import Cursor, Path
+from tilewright.ir.expr import Binary, Buffer, Expr, Load, Select, Var, conjuncts
+from tilewright.ir.reduction import as_update, is_first_step
+from tilewright.ir.rewrite import substitute
+from tilewright.ir.stmt import Alloc, Block, Body, For, If, Let, PrimFunc, Stmt, Store, loads, operands
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is known at a point of a function, in terms of loop variables, sizes and values read from memory.
+
+    `values` expands block axes and arithmetic bindings. `depths` counts the loops whose iteration fixes a variable or
+    owns a buffer; it leaves out what lasts for the whole call.
+    """
+
+    loops: tuple[tuple[Var, Expr], ...] = ()
+    conditions: tuple[Expr, ...] = ()
+    values: Mapping[Var, Expr] = field(default_factory=dict)
+    ranges: Mapping[Var, Interval] = field(default_factory=dict)
+    depths: Mapping[Var | Buffer, int] = field(default_factory=dict)
+    block: Block | None = None
+    in_init: bool = False
+
+    def expand(self, expr: Expr) -> Expr:
+        return simplify(substitute(expr, self.values), self.ranges)
+
+    def given(self, condition: Expr) -> Context:
+        return replace(self, conditions=(*self.conditions, *conjuncts(self.expand(condition))))
+
+    def with_loop(self, var: Var, extent: Expr) -> Context:
+        extent = self.expand(extent)
+        return replace(
+            self,
+            loops=(*self.loops, (var, extent)),
+            ranges={**self.ranges, var: loop_range(extent, self.ranges)},
+            depths={**self.depths, var: len(self.loops) + 1},
+        )
+
+    def inside(self, stmt: Stmt, branch: int = 0) -> Context:
+        """The context of one of a statement's bodies."""
+        if isinstance(stmt, For):
+            return self.with_loop(stmt.var, stmt.extent)
+        if isinstance(stmt, If):
+            return self.given(~stmt.condition if branch else stmt.condition)
+        assert isinstance(stmt, Block)
+        values = {**self.values, **{axis.var: self.expand(axis.value) for axis in stmt.axes}}
+        inner = replace(self.given(stmt.predicate), values=values, block=stmt)
+        return inner if branch else replace(inner.given(is_first_step(stmt)), in_init=True)
+
+    def after(self, stmt: Stmt) -> Context:
+        """The context of the statement that follows."""
+        if isinstance(stmt, Alloc) and self.loops:
+            return replace(self, depths={**self.depths, stmt.buffer: len(self.loops)})
+        if not isinstance(stmt, Let):
+            return self
+        if dtypes.is_float(stmt.var.dtype):
+            return replace(self, depths={**self.depths, stmt.var: len(self.loops)})
+        value = self.expand(stmt.value)
+        if is_inlined(stmt, value):
+            return replace(self, values={**self.values, stmt.var: value})
+        ranges = {**self.ranges, stmt.var: interval(value, self.ranges)}
+        return replace(self, ranges=ranges, depths={**self.depths, stmt.var: len(self.loops)})
+
+    def shared_loops(self, other: Context) -> int:
+        pairs = zip(self.loops, other.loops, strict=False)
+        return next(
+            (depth for depth, (a, b) in enumerate(pairs) if a[0] is not b[0]), min(len(self.loops), len(other.loops))
+        )
+
+
+def is_inlined(let: Let, value: Expr) -> bool:
+    """Whether a binding is small integer arithmetic, which analysis sees through."""
+
+    def size(expr: Expr) -> int:
+        return 1 + sum(map(size, operands(expr)))
+
+    return not dtypes.is_float(let.var.dtype) and not loads(value) and size(value) <= 100
+
+
+def context_at(cursor: Cursor[Stmt]) -> Context:
+    """The context in which a statement starts."""
+    context = context_at(cursor.parent).inside(cursor.parent.stmt, cursor.branch) if cursor.parent else Context()
+    for earlier in cursor.siblings[: cursor.index]:
+        if isinstance(earlier, Let | Alloc):
+            context = context.after(earlier)
+    return context
+
+
+def instances(block: Cursor[Block]) -> Context:
+    """The context of a block's body: one point for each time that it runs."""
+    return context_at(block).inside(block.stmt, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """One load or store. `update` names the reduction whose accumulator this is, if it is one."""
+
+    element: Load
+    is_write: bool
+    context: Context
+    path: Path
+    stmt: Stmt
+    update: str | None = None
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.element.buffer
+
+    @cached_property
+    def indices(self) -> tuple[Expr, ...]:
+        return tuple(map(self.context.expand, self.element.indices))
+
+    @property
+    def order(self) -> tuple[tuple[int, int], ...]:
+        """Sorts in program order. A statement reads before it writes, and before its bodies run."""
+        return (*self.path, (-1, self.is_write))
+
+    @property
+    def span(self) -> Span | None:
+        return self.stmt.span
+
+    @property
+    def block_name(self) -> str | None:
+        return self.context.block.name if self.context.block else None
+
+    def is_under(self, cursor: Cursor[Stmt]) -> bool:
+        return self.path[: len(cursor.path)] == cursor.path
+
+
+def guards(expr: Expr) -> tuple[Expr | None, ...]:
+    """For each operand, the condition under which it is evaluated, or None if it always is."""
+    if isinstance(expr, Select):
+        return (None, expr.condition, ~expr.condition)
+    if isinstance(expr, Binary) and expr.op in ("and", "or") and expr.dtype == dtypes.BOOL:
+        return (None, expr.a if expr.op == "and" else ~expr.a)
+    return (None,) * len(operands(expr))
+
+
+def _guarded_loads(expr: Expr, context: Context) -> Iterator[tuple[Load, Context]]:
+    stack = [(expr, context)]
+    while stack:
+        node, known = stack.pop()
+        if isinstance(node, Load):
+            yield node, known
+        for part, guard in zip(reversed(operands(node)), reversed(guards(node)), strict=True):
+            if guard is None or loads(part):
+                stack.append((part, known if guard is None else known.given(guard)))
+
+
+def _collect(stmt: Stmt, path: Path, context: Context, buffers: Collection[Buffer] | None) -> Iterator[Access]:
+    update = as_update(stmt) if isinstance(stmt, Store) else None
+    for expr in stmt.exprs:
+        for load, known in _guarded_loads(expr, context):
+            if buffers is None or load.buffer in buffers:
+                yield Access(load, False, known, path, stmt, update.op if update and load == update.target else None)
+    if isinstance(stmt, Store) and (buffers is None or stmt.buffer in buffers):
+        yield Access(stmt.target, True, context, path, stmt, update.op if update else None)
+    for branch, body in enumerate(stmt.bodies):
+        if body:
+            yield from _in_body(body, path, branch, context.inside(stmt, branch), buffers)
+
+
+def _in_body(
+    body: Body, path: Path, branch: int, context: Context, buffers: Collection[Buffer] | None
+) -> Iterator[Access]:
+    for index, stmt in enumerate(body):
+        if buffers is None or not stmt.buffers.isdisjoint(buffers):
+            yield from _collect(stmt, (*path, (branch, index)), context, buffers)
+        if isinstance(stmt, Let | Alloc):
+            context = context.after(stmt)
+
+
+def accesses(root: PrimFunc | Cursor[Stmt], buffers: Collection[Buffer] | None = None) -> list[Access]:
+    """The accesses in a function or a statement, in program order; only those of `buffers` if it is given."""
+    if isinstance(root, PrimFunc):
+        return list(_in_body(root.body, (), 0, Context(), buffers))
+    return list(_collect(root.stmt, root.path, context_at(root), buffers))

@@ -1,0 +1,118 @@
+"""The legality checks that the primitives share. A dependence is two accesses to one element, one of them a write."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.analysis.accesses import Access, Context, accesses
+from tilewright.analysis.sets import Point, Query, precedes, same
+from tilewright.ir.cursor import Cursor
+from tilewright.ir.expr import Buffer, Expr
+from tilewright.ir.stmt import For
+
+
+@dataclass(frozen=True)
+class Dependence:
+    first: Access
+    second: Access
+
+    @property
+    def commutes(self) -> bool:
+        """Whether both are steps of a reduction with one operator, and so may change places."""
+        return self.first.update is not None and self.first.update == self.second.update
+
+    @property
+    def write(self) -> Access:
+        return self.first if self.first.is_write else self.second
+
+    def __str__(self) -> str:
+        a, b = self.first, self.second
+        if a.update or b.update:
+            return f"its iterations all update `{(a if a.update else b).element}`"
+        verbs = ["writes" if access.is_write else "reads" for access in (a, b)]
+        return f"one iteration {verbs[0]} `{a.element}`, and a later one may reach that element when it {verbs[1]} `{b.element}`"
+
+
+def candidates(firsts: Iterable[Access], seconds: Iterable[Access]) -> Iterator[Dependence]:
+    """The pairs that touch one buffer, with at least one write. An update's read is covered by its write."""
+    by_buffer: dict[Buffer, list[Access]] = defaultdict(list)
+    for access in distinct(seconds):
+        by_buffer[access.buffer].append(access)
+    for a in distinct(firsts):
+        yield from (Dependence(a, b) for b in by_buffer[a.buffer] if a.is_write or b.is_write)
+
+
+def distinct(found: Iterable[Access]) -> list[Access]:
+    kept = (access for access in found if access.is_write or not access.update)
+    return list({(a.path, a.is_write, a.element, a.context.conditions): a for a in kept}.values())
+
+
+def meets(pair: Dependence, shared: int, order: Callable[[Point, Point], str]) -> bool:
+    """Whether the accesses may touch one element in iterations that share `shared` loops and satisfy `order`."""
+    query = Query(shared)
+    a, b = query.point(pair.first.context), query.point(pair.second.context)
+    return query.possible(same(a.terms(pair.first.indices), b.terms(pair.second.indices)), order(a, b))
+
+
+def runs_before(a: Access, at: Point, b: Access, bt: Point) -> str:
+    """The constraint that `a`, at one point, runs before `b` at another."""
+    loops = slice(at.query.shared, a.context.shared_loops(b.context))
+    return precedes(at.loops[loops], bt.loops[loops], or_equal=a.order < b.order)
+
+
+def _outliving(loop: Cursor[For]) -> list[Access]:
+    """The accesses in a loop to what it writes, apart from buffers that are fresh in each iteration."""
+    return accesses(loop, loop.stmt.stored - loop.stmt.keys)
+
+
+def carried(loop: Cursor[For], ignore: Callable[[Dependence], bool] = lambda _: False) -> Dependence | None:
+    """A dependence from one iteration of the loop to a later one."""
+    depth, found = len(loop.loops), _outliving(loop)
+    pairs = sorted(candidates(found, found), key=lambda pair: not pair.commutes)
+    return next(
+        (p for p in pairs if not ignore(p) and meets(p, depth, lambda a, b: f"{a.loops[depth]} < {b.loops[depth]}")),
+        None,
+    )
+
+
+def reversed_by(top: Cursor[For], permutation: Sequence[int]) -> Dependence | None:
+    """A dependence that would run backwards if the loops from `top` down were put in the order of `permutation`."""
+    depth, found = len(top.loops), _outliving(top)
+
+    def swapped(a: Point, b: Point) -> str:
+        x, y = (point.loops[depth : depth + len(permutation)] for point in (a, b))
+        return f"{precedes(x, y)} and {precedes([y[i] for i in permutation], [x[i] for i in permutation])}"
+
+    return next((pair for pair in candidates(found, found) if not pair.commutes and meets(pair, depth, swapped)), None)
+
+
+def is_written_first(read: Access, writes: Iterable[Access], shared: int) -> bool:
+    """Whether each element that `read` reads was written earlier in the same iteration of `shared` loops."""
+    query = Query(shared)
+    point = query.point(read.context)
+    element = point.terms(read.indices)
+    inside = [f"0 <= {index} < {size}" for index, size in zip(element, point.terms(read.buffer.shape), strict=True)]
+    covers = []
+    for write in writes:
+        cover = query.point(write.context)
+        link = f"{same(element, cover.terms(write.indices))} and {runs_before(write, cover, read, point)}"
+        covers += [(cover, link)] * cover.exact
+    return bool(query.covered(point, covers, *inside))
+
+
+def is_subset(inner: tuple[Context, Sequence[Expr]], outer: tuple[Context, Sequence[Expr]], shared: int) -> bool:
+    """Whether the first tuple of expressions takes only values that the second takes, given `shared` loops."""
+    query = Query(shared)
+    point, cover = query.point(inner[0]), query.point(outer[0])
+    link = same(point.terms(map(inner[0].expand, inner[1])), cover.terms(map(outer[0].expand, outer[1])))
+    return cover.exact and bool(query.covered(point, [(cover, link)]))
+
+
+def is_injective(context: Context, values: Sequence[Expr], shared: int) -> bool:
+    """Whether the values tell apart all the iterations of the loops below the first `shared`."""
+    query = Query(shared)
+    a, b = query.point(context), query.point(context)
+    expanded = [context.expand(value) for value in values]
+    return not query.possible(same(a.terms(expanded), b.terms(expanded)), precedes(a.loops[shared:], b.loops[shared:]))

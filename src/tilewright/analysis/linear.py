@@ -1,0 +1,217 @@
+"""Index arithmetic as sums of terms, and the simplifier built on that form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.analysis.intervals import Interval, Ranges, interval, unwrapped
+from tilewright.ir import dtypes, scalars
+from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.expr import FALSE, TRUE, Binary, Const, Expr, Load, Unary, Var, binary, cast
+from tilewright.ir.rewrite import with_operands
+from tilewright.ir.stmt import operands
+
+_wrap = scalars.fit(INDEX)
+_NO_RANGES: Ranges = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """`constant + sum(coefficient * atom)`, where an atom is a variable or an operation that is not linear."""
+
+    terms: Mapping[Expr, int]
+    constant: int = 0
+
+    def __add__(self, other: Linear | int) -> Linear:
+        if isinstance(other, int):
+            return Linear(self.terms, self.constant + other)
+        terms = dict(self.terms)
+        for atom, coefficient in other.terms.items():
+            if total := terms.pop(atom, 0) + coefficient:
+                terms[atom] = total
+        return Linear(terms, self.constant + other.constant)
+
+    def __mul__(self, factor: int) -> Linear:
+        return Linear({atom: c * factor for atom, c in self.terms.items() if factor}, self.constant * factor)
+
+    def __sub__(self, other: Linear | int) -> Linear:
+        return self + other * -1
+
+    def split(self, chosen: Callable[[Expr], bool]) -> tuple[Linear, Linear]:
+        """The chosen terms, and the rest with the constant."""
+        picked = {atom: c for atom, c in self.terms.items() if chosen(atom)}
+        return Linear(picked), Linear({a: c for a, c in self.terms.items() if a not in picked}, self.constant)
+
+    def interval(self, ranges: Ranges) -> Interval:
+        low = high = self.constant
+        for atom, coefficient in self.terms.items():
+            ends = interval(atom, ranges)
+            low += coefficient * ends[coefficient < 0]
+            high += coefficient * ends[coefficient > 0]
+        return low, high
+
+    def fits(self, ranges: Ranges) -> bool:
+        """Whether the value, computed without wrapping, is what 64-bit arithmetic gives."""
+        low, high = self.interval(ranges)
+        return dtypes.LIMITS[INDEX][0] <= low and high <= dtypes.LIMITS[INDEX][1]
+
+    @property
+    def expr(self) -> Expr:
+        result: Expr | None = None
+        for atom, c in sorted(self.terms.items(), key=lambda term: (term[1] < 0, -abs(term[1]), _order(term[0]))):
+            if result is None and c < 0 < self.constant:
+                return Binary("sub", Const(_wrap(self.constant)), (Linear(self.terms) * -1).expr, INDEX)
+            size = c if result is None else abs(c)
+            term = atom if size == 1 else Binary("mul", atom, Const(_wrap(size)), INDEX)
+            result = term if result is None else Binary("add" if c > 0 else "sub", result, term, INDEX)
+        if result is None:
+            return Const(_wrap(self.constant))
+        op = "add" if self.constant > 0 else "sub"
+        return Binary(op, result, Const(_wrap(abs(self.constant))), INDEX) if self.constant else result
+
+
+def _order(expr: Expr) -> tuple[Any, ...]:
+    if isinstance(expr, Var):
+        return ((0, expr.serial, ""),)
+    label = expr.buffer.name if isinstance(expr, Load) else str(getattr(expr, "op", getattr(expr, "value", "")))
+    return (*(part for operand in operands(expr) for part in _order(operand)), (1, 0, label))
+
+
+def _atom(expr: Expr) -> Linear:
+    return Linear({}, expr.value) if isinstance(expr, Const) else Linear({expr: 1})
+
+
+def linear(expr: Expr, ranges: Ranges = _NO_RANGES) -> Linear:
+    """The simplest linear form of a 64-bit integer expression."""
+    if isinstance(expr, Var):
+        bounds = ranges.get(expr)
+        return Linear({}, bounds[0]) if bounds and bounds[0] == bounds[1] else Linear({expr: 1})
+    if isinstance(expr, Unary) and expr.op == "neg":
+        return linear(expr.a, ranges) * -1
+    if isinstance(expr, Unary) and expr.op == "cast" and (wide := _widened(expr.a, ranges)) is not None:
+        return linear(wide, ranges)
+    if not isinstance(expr, Binary):
+        result = with_operands(expr, [simplify(part, ranges) for part in operands(expr)])
+        return linear(result, ranges) if type(result) is not type(expr) else _atom(result)
+    op, a, b = expr.op, linear(expr.a, ranges), linear(expr.b, ranges)
+    if op in ("add", "sub"):
+        return _recombine(a + b if op == "add" else a - b, ranges)
+    if op == "mul":
+        return _multiply(a, b)
+    if not b.terms and a.fits(ranges) and b.fits(ranges):
+        if op in ("floordiv", "floormod") and b.constant > 0:
+            return _divide(a, b.constant, ranges)[op == "floormod"]
+        if op in ("shl", "shr") and 0 <= b.constant < 62:
+            return a * (1 << b.constant) if op == "shl" else _divide(a, 1 << b.constant, ranges)[0]
+        if op == "and" and 0 <= b.constant < 1 << 62 and b.constant & (b.constant + 1) == 0:
+            return _divide(a, b.constant + 1, ranges)[1]
+    if op in ("min", "max") and a.fits(ranges) and b.fits(ranges):
+        low, high = (a - b).interval(ranges)
+        if high <= 0 or low >= 0:
+            return a if (high <= 0) == (op == "min") else b
+    return _atom(binary(op, a.expr, b.expr))
+
+
+def _widened(expr: Expr, ranges: Ranges) -> Expr | None:
+    """Narrow integer arithmetic that cannot wrap, done in 64 bits."""
+    if not dtypes.is_integer(expr.dtype) or expr.dtype == "uint64" or not unwrapped(expr, ranges):
+        return None
+    if isinstance(expr, Unary) and expr.op == "cast" and expr.a.dtype == INDEX:
+        return expr.a
+    if isinstance(expr, Binary) and expr.op in ("add", "sub", "mul", "min", "max"):
+        return binary(expr.op, cast(expr.a, INDEX), cast(expr.b, INDEX))
+    return None
+
+
+def _multiply(a: Linear, b: Linear) -> Linear:
+    if not a.terms or not b.terms:
+        return b * a.constant if b.terms else a * b.constant
+    factors = [math.gcd(side.constant, *side.terms.values()) for side in (a, b)]
+    parts = sorted((_exactly(side, f).expr for side, f in zip((a, b), factors, strict=True)), key=_order)
+    return Linear({Binary("mul", parts[0], parts[1], INDEX): factors[0] * factors[1]})
+
+
+def _exactly(value: Linear, divisor: int) -> Linear:
+    return Linear({atom: c // divisor for atom, c in value.terms.items()}, value.constant // divisor)
+
+
+def _multiples(value: Linear, divisor: int) -> tuple[Linear, Linear]:
+    """(q, r) with `value == q * divisor + r`, where q takes every term that divides."""
+    whole, rest = value.split(lambda atom: value.terms[atom] % divisor == 0)
+    return _exactly(whole, divisor) + rest.constant // divisor, Linear(rest.terms, rest.constant % divisor)
+
+
+def _by_constant(atom: Expr, op: str) -> tuple[Expr, int] | None:
+    if isinstance(atom, Binary) and atom.op == op and isinstance(atom.b, Const) and atom.b.value > 0:
+        return atom.a, atom.b.value
+    return None
+
+
+def _divide(value: Linear, divisor: int, ranges: Ranges) -> tuple[Linear, Linear]:
+    """The floor quotient and remainder of a value that does not wrap."""
+    whole, rest = _multiples(value, divisor)
+    if not rest.fits(ranges):
+        whole, rest = Linear({}), value
+    low, high = rest.interval(ranges)
+    if low // divisor == high // divisor:
+        return whole + low // divisor, rest - low // divisor * divisor
+    for step in sorted({math.gcd(c, divisor) for c in rest.terms.values()} - {1, divisor}, reverse=True):
+        coarse, fine = _multiples(rest, step)
+        low, high = fine.interval(ranges)
+        if low >= 0 and high < step:
+            quotient, remainder = _divide(coarse, divisor // step, ranges)
+            return whole + quotient, remainder * step + fine
+    quotient = _atom(Binary("floordiv", rest.expr, Const(divisor), INDEX))
+    remainder = _atom(Binary("floormod", rest.expr, Const(divisor), INDEX))
+    if (inner := _by_constant(rest.expr, "floordiv")) and inner[1] * divisor < 1 << 62:
+        quotient = _atom(Binary("floordiv", inner[0], Const(inner[1] * divisor), INDEX))
+    elif (inner := _by_constant(rest.expr, "floormod")) and inner[1] % divisor == 0:
+        remainder = linear(Binary("floormod", inner[0], Const(divisor), INDEX), ranges)
+    return whole + quotient, remainder
+
+
+def _recombine(value: Linear, ranges: Ranges) -> Linear:
+    """Turn `x // c * c + x % c` back into `x`."""
+    for atom, coefficient in value.terms.items():
+        if parts := _by_constant(atom, "floormod"):
+            quotient = linear(Binary("floordiv", parts[0], Const(parts[1]), INDEX), ranges) * (coefficient * parts[1])
+            if quotient.terms and atom not in quotient.terms and quotient.terms.items() <= value.terms.items():
+                rest = value - quotient - Linear({atom: coefficient})
+                return _recombine(rest + linear(parts[0], ranges) * coefficient, ranges)
+    return value
+
+
+def slack(condition: Expr, ranges: Ranges) -> Linear | None:
+    """For an ordering of indices that do not wrap, the form that is non-negative exactly where it holds."""
+    if not isinstance(condition, Binary) or condition.op not in ("lt", "le", "gt", "ge") or condition.a.dtype != INDEX:
+        return None
+    a, b = linear(condition.a, ranges), linear(condition.b, ranges)
+    result = (b - a if condition.op in ("lt", "le") else a - b) - (condition.op in ("lt", "gt"))
+    return result if a.fits(ranges) and b.fits(ranges) and result.fits(ranges) else None
+
+
+def simplify(expr: Expr, ranges: Ranges = _NO_RANGES) -> Expr:
+    """An equal expression. Only index arithmetic and conditions change: floating-point code stays as written."""
+    if expr.dtype == INDEX:
+        result = linear(expr, ranges).expr
+        return expr if result == expr else result
+    result = with_operands(expr, [simplify(part, ranges) for part in operands(expr)])
+    if not isinstance(result, Binary) or result.dtype != BOOL:
+        return result
+    if result.op in ("and", "or"):
+        neutral, deciding = (TRUE, FALSE) if result.op == "and" else (FALSE, TRUE)
+        if deciding in (result.a, result.b):
+            return deciding
+        return result.b if result.a == neutral else result.a if result.b == neutral else result
+    if (margin := slack(result, ranges)) is not None:
+        low, high = margin.interval(ranges)
+        return TRUE if low >= 0 else FALSE if high < 0 else result
+    if result.op in ("eq", "ne") and result.a.dtype == INDEX:
+        difference = linear(result.a, ranges) - linear(result.b, ranges)
+        low, high = difference.interval(ranges)
+        if difference.fits(ranges) and (low == high or low > 0 or high < 0):
+            return TRUE if (low == high == 0) == (result.op == "eq") else FALSE
+    return result

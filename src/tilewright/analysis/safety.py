@@ -1,0 +1,110 @@
+"""Faults that make a function wrong however it is scheduled, and the check of what a loop's kind promises."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from tilewright.analysis.accesses import Access, Context, accesses, instances
+from tilewright.analysis.dependence import Dependence, carried, distinct, runs_before
+from tilewright.analysis.sets import Query, both, proves, same
+from tilewright.errors import CompileError
+from tilewright.ir.cursor import Cursor, blocks
+from tilewright.ir.expr import Buffer, Expr, Load
+from tilewright.ir.reduction import single_store, spell_out_inits
+from tilewright.ir.stmt import Block, For, PrimFunc, Store, variables
+
+
+def in_range(index: Expr, size: Expr) -> Expr:
+    return (index >= 0) & (index < size)
+
+
+def check_program(func: PrimFunc) -> None:
+    """Refuse reduce axes that contradict the accesses, certain out-of-bounds accesses, and reads of unwritten memory."""
+    for block in blocks(func):
+        if block.stmt.init:
+            _check_axes(block)
+    by_buffer: dict[Buffer, list[Access]] = defaultdict(list)
+    for access in accesses(spell_out_inits(func)):
+        by_buffer[access.buffer].append(access)
+    for buffer, found in by_buffer.items():
+        for access in distinct(found):
+            _check_bounds(access)
+        if buffer not in func.buffers:
+            writes = [access for access in found if access.is_write]
+            for read in found:
+                if not read.is_write:
+                    _check_written(read, writes, func)
+
+
+def _check_axes(cursor: Cursor[Block]) -> None:
+    block, store = cursor.stmt, single_store(cursor.stmt.body)
+    if store is None or store.buffer not in block.init[0].stored:
+        return
+    indexing = variables(*store.indices)
+    context = instances(cursor)
+    for axis in block.axes_of("reduce"):
+        if axis.var in indexing and not proves(context, axis.var < 1):
+            raise CompileError(
+                f"axis `{axis.var.name}` of block `{block.name}` is declared a reduction, but indexes its output",
+                store.span,
+                "Declare it spatial: the init runs only where every reduce axis is 0.",
+            )
+    private = {var for var, _ in context.loops[: context.depths.get(store.buffer, 0)]}
+    for axis in block.axes_of("spatial"):
+        feeding = variables(context.expand(axis.var))
+        if axis.var not in indexing and feeding and feeding.isdisjoint(private) and not block.axes_of("reduce"):
+            raise CompileError(
+                f"axis `{axis.var.name}` of block `{block.name}` is declared spatial, but does not index its output",
+                store.span,
+                "Declare it a reduction: as it is, the init would run again at every step.",
+            )
+
+
+def _check_bounds(access: Access) -> None:
+    context: Context = access.context
+    for axis, (index, size) in enumerate(zip(access.indices, access.buffer.shape, strict=True)):
+        if proves(context, in_range(index, size)):
+            continue
+        query = Query()
+        point = query.point(context)
+        if query.for_all_sizes(point, point.holds(in_range(index, size), False)):
+            raise CompileError(
+                f"`{access.element}` is out of bounds: index {axis} leaves range({size}) of `{access.buffer.name}`",
+                access.span,
+            )
+
+
+def _check_written(read: Access, writes: list[Access], func: PrimFunc) -> None:
+    message = f"`{read.element}` is read where nothing has written it"
+    hint = "A local buffer starts undefined: store to it first, or give its reduction a T.init."
+    if not writes:
+        raise CompileError(message, read.span, hint)
+    stmt = read.stmt
+    if isinstance(stmt, Store) and isinstance(stmt.value, Load) and stmt.buffer not in func.buffers:
+        return  # A staging copy may carry unwritten elements along, unused.
+    query = Query(read.context.depths.get(read.buffer, 0))
+    point = query.point(read.context)
+    element = point.terms(read.indices)
+    covers = []
+    for write in writes:
+        cover = query.point(write.context)
+        covers.append(
+            (cover, both([same(element, cover.terms(write.indices)), runs_before(write, cover, read, point)]))
+        )
+    inside = both(f"0 <= {i} < {n}" for i, n in zip(element, point.terms(read.buffer.shape), strict=True))
+    if query.for_all_sizes(point, inside, covers):
+        raise CompileError(message, read.span, hint)
+
+
+def _within_one_reduction(pair: Dependence) -> bool:
+    """Whether vector lanes can be combined: both are steps of a reduction, or an init and a later step of its block."""
+    first, second = pair.first, pair.second
+    starts = first.context.in_init and first.is_write and first.context.block is second.context.block
+    return pair.commutes or (starts and second.update is not None)
+
+
+def broken_promise(loop: Cursor[For]) -> Dependence | None:
+    """A dependence that forbids running a parallel, thread-bound or vectorized loop's iterations at once."""
+    if loop.stmt.kind == "vectorized":
+        return carried(loop, _within_one_reduction)
+    return carried(loop) if loop.stmt.kind in ("parallel", "thread_binding") else None

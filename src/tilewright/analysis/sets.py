@@ -1,0 +1,334 @@
+"""Questions about sets of loop iterations, answered exactly by isl.
+
+isl knows affine arithmetic on integers that never wrap. Anything else (a value from memory, a product of variables,
+arithmetic that may overflow) becomes an unknown within its interval, which makes the set larger than the true one and
+marks the point as not `exact`. Two non-affine shapes keep their meaning: division by a symbolic extent, which a fused
+loop produces, and xor, which a swizzle produces. A question that is too hard gets the cautious answer.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import islpy as isl
+
+from tilewright.analysis.accesses import Context
+from tilewright.analysis.intervals import interval
+from tilewright.analysis.linear import Linear, linear
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expr import Binary, Checked, Const, Expr, Select, Unary, Var, cast
+from tilewright.ir.stmt import loads, variables
+
+_R = TypeVar("_R")
+_CONTEXT = isl.Context()
+_CONTEXT.set_max_operations(1_500_000)
+_SYMBOLS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
+_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+
+
+def solve(question: Callable[[Any], _R]) -> _R | None:
+    """Ask isl within a budget of steps. None if that runs out."""
+    _CONTEXT.reset_operations()
+    try:
+        return question(_CONTEXT)
+    except isl.Error:
+        _CONTEXT.reset_operations()
+        return None
+
+
+@lru_cache(maxsize=1 << 14)
+def _is_empty(text: str) -> bool | None:
+    return solve(lambda context: bool(isl.Set(text, context).is_empty()))
+
+
+@lru_cache(maxsize=1 << 12)
+def _is_covered(text: str, covers: tuple[str, ...]) -> bool | None:
+    def question(context: Any) -> bool:
+        rest = isl.Set(text, context)
+        for cover in covers:
+            rest = rest.subtract(isl.Set(cover, context).intersect(rest))
+        return bool(rest.is_empty())
+
+    return solve(question)
+
+
+def both(constraints: Iterable[str]) -> str:
+    return "(" + (" and ".join(constraints) or "0 = 0") + ")"
+
+
+def either(constraints: Iterable[str]) -> str:
+    return "(" + (" or ".join(constraints) or "0 = 1") + ")"
+
+
+def same(left: Iterable[str], right: Iterable[str]) -> str:
+    return both(f"{a} = {b}" for a, b in zip(left, right, strict=True))
+
+
+def precedes(left: Sequence[str], right: Sequence[str], *, or_equal: bool = False) -> str:
+    """Lexicographic order."""
+    cases = [both([same(left[:i], right[:i]), f"{left[i]} < {right[i]}"]) for i in range(len(left))]
+    return either(cases + [same(left, right)] * or_equal)
+
+
+class _Unknowns:
+    """Named integers and the constraints on them."""
+
+    def __init__(self) -> None:
+        self.atoms: dict[Expr, str] = {}
+        self.names: list[str] = []
+        self.constraints: list[str] = []
+        self.exact = True
+
+
+class Query:
+    """Points that agree on sizes, scalar parameters and their outermost `shared` loops."""
+
+    def __init__(self, shared: int = 0) -> None:
+        self.shared = shared
+        self.common = _Unknowns()
+        self.points: list[Point] = []
+        self.counter = itertools.count()
+        self.divisions: dict[tuple[str, str], tuple[str, str]] = {}
+        self.xors: list[tuple[str, str, str]] = []
+
+    def point(self, context: Context) -> Point:
+        """A new point, which ranges over the iterations that reach `context`."""
+        self.points.append(Point(self, context))
+        return self.points[-1]
+
+    def _laws(self) -> list[str]:
+        """What holds between the unknowns that stand for symbolic divisions and for xors."""
+        laws = []
+        for ((x, m), a), ((y, n), b) in itertools.combinations(self.divisions.items(), 2):
+            if m == n:
+                ordered = [
+                    f"({x} {sign} {y} and {rule})"
+                    for sign, rule in (("<", precedes(a, b)), ("=", same(a, b)), (">", precedes(b, a)))
+                ]
+                laws.append(either([f"{m} <= 0", *ordered]))
+        for (x, y, z), (u, v, w) in itertools.combinations(self.xors, 2):
+            differ = [
+                f"({a} and {b})" for a, b in itertools.combinations((f"{x} != {u}", f"{y} != {v}", f"{z} != {w}"), 2)
+            ]
+            laws.append(either([same((x, y, z), (u, v, w)), *differ]))
+        return laws
+
+    def _text(self, points: Sequence[Point], constraints: Iterable[str], hidden: Sequence[Point] = ()) -> str:
+        parts = [self.common, *(point.own for point in points)]
+        body = both(
+            [*(c for part in (*parts, *(point.own for point in hidden)) for c in part.constraints), *constraints]
+        )
+        if names := [name for point in hidden for name in point.own.names]:
+            body = f"exists ({', '.join(names)}: {body})"
+        return f"{{[{', '.join(name for part in parts for name in part.names)}]: {body}}}"
+
+    def possible(self, *constraints: str) -> bool:
+        """Whether the points may satisfy the constraints. False is a proof."""
+        if _is_empty(self._text(self.points, constraints)):
+            return False
+        laws = self._laws()
+        return not (laws and _is_empty(self._text(self.points, [*constraints, *laws])))
+
+    def covered(self, point: Point, covers: Sequence[tuple[Point, str]], *constraints: str) -> bool | None:
+        """Whether each value of `point` has a value of some cover that satisfies that cover's constraint."""
+        texts = tuple(self._text([point], [link], [cover]) for cover, link in covers)
+        return _is_covered(self._text([point], constraints), texts)
+
+    def for_all_sizes(self, point: Point, constraint: str, covers: Sequence[tuple[Point, str]] = ()) -> bool:
+        """Whether some iteration meets the constraint, and no cover, for all positive sizes at which the point runs."""
+        sizes = [f"{name} >= 1" for atom, name in self.common.atoms.items() if isinstance(atom, Var) and atom.is_size]
+
+        def question(context: Any) -> bool:
+            runs = isl.Set(self._text([point], sizes), context)
+            found = isl.Set(self._text([point], [*sizes, constraint]), context)
+            for cover, link in covers:
+                found = found.subtract(isl.Set(self._text([point], [link], [cover]), context))
+            hidden = (isl.dim_type.set, len(self.common.names), len(point.own.names))
+            return not found.is_empty() and bool(runs.project_out(*hidden).is_subset(found.project_out(*hidden)))
+
+        return point.exact and self.common.exact and bool(solve(question))
+
+    def extremes(self, point: Point, term: str) -> tuple[int, int] | None:
+        """The least and greatest values of a term, or None if there are none."""
+        name = point.unknown(point.own)
+        text = self._text([point], [f"{name} = {term}"])
+        position = len(self.common.names) + point.own.names.index(name)
+
+        def question(context: Any) -> tuple[int, int] | None:
+            values = isl.Set(text, context)
+            low, high = values.dim_min_val(position), values.dim_max_val(position)
+            return (low.to_python(), high.to_python()) if low.is_int() and high.is_int() else None
+
+        return solve(question)
+
+    def relation(self, point: Point, constraints: Iterable[str]) -> str:
+        """The set of the shared unknowns at which the point satisfies the constraints, in isl's syntax."""
+        return self._text([], constraints, [point])
+
+
+class Point:
+    """One iteration of a context. Its methods translate expressions to isl's syntax."""
+
+    def __init__(self, query: Query, context: Context) -> None:
+        self.query, self.context, self.own = query, context, _Unknowns()
+        self.loops = [self._atom(var) for var, _ in context.loops]
+        for name, (_, extent) in zip(self.loops, context.loops, strict=True):
+            self.own.constraints.append(f"0 <= {name} < {self.term(extent)}")
+        for condition in context.conditions:
+            self.own.constraints.append(self.holds(condition))
+
+    @property
+    def exact(self) -> bool:
+        """Whether the point ranges over the true iterations and no others, given the shared unknowns."""
+        return self.own.exact
+
+    def unknown(self, home: _Unknowns) -> str:
+        home.names.append(f"x{next(self.query.counter)}")
+        return home.names[-1]
+
+    def terms(self, exprs: Iterable[Expr]) -> list[str]:
+        return [self.term(expr) for expr in exprs]
+
+    def term(self, expr: Expr) -> str:
+        form = linear(expr, self.context.ranges)
+        if not form.fits(self.context.ranges):
+            return self._atom(expr)
+        return self._sum(form)
+
+    def _sum(self, form: Linear) -> str:
+        parts = [f"{c}*{self._atom(atom)}" for atom, c in form.terms.items()]
+        return " + ".join([*parts, str(form.constant)]).replace("+ -", "- ")
+
+    def holds(self, condition: Expr, truth: bool = True) -> str:
+        match condition:
+            case Const(value):
+                return both([]) if value == truth else either([])
+            case Unary("not", inner):
+                return self.holds(inner, not truth)
+            case Binary("and" | "or" as op, a, b):
+                return (both if (op == "and") == truth else either)([self.holds(a, truth), self.holds(b, truth)])
+            case Binary(op, a, b) if op in _SYMBOLS and dtypes.is_integer(a.dtype) and a.dtype != "uint64":
+                left, right = self.terms(cast(side, INDEX) for side in (a, b))
+                return f"({left} {_SYMBOLS[op if truth else _OPPOSITES[op]]} {right})"
+        return f"({self._atom(condition)} = {int(truth)})"
+
+    def _atom(self, atom: Expr) -> str:
+        depths, reads = self.context.depths, bool(loads(atom))
+        is_shared = not reads and all(depths.get(var, 0) <= self.query.shared for var in variables(atom))
+        home = self.query.common if is_shared else self.own
+        if atom in home.atoms and not reads:
+            return home.atoms[atom]
+        name = home.atoms[atom] = self.unknown(home)
+        if isinstance(atom, Var) and any(atom is var for var, _ in self.context.loops):
+            return name
+        definition = self._define(name, atom, home)
+        if definition is None:
+            low, high = interval(atom, self.context.ranges)
+            definition = f"{low} <= {name} <= {high}"
+            home.exact &= isinstance(atom, Var) and atom not in depths
+            self._relate(name, atom, home)
+        home.constraints.append(definition)
+        return name
+
+    def _define(self, name: str, atom: Expr, home: _Unknowns) -> str | None:
+        """The constraint that fixes an atom's value, if it is quasi-affine."""
+        match atom:
+            case _ if atom.dtype != INDEX:
+                return None
+            case Binary("floordiv", a, Const(divisor)) if divisor > 0:
+                return f"{divisor}*{name} <= {self.term(a)} < {divisor}*{name} + {divisor}"
+            case Binary("floormod", a, Const(divisor) as b) if divisor > 0:
+                return f"{name} + {divisor}*{self._atom(Binary('floordiv', a, b, INDEX))} = {self.term(a)}"
+            case Binary("min" | "max" as op, a, b):
+                x, y = self.term(a), self.term(b)
+                weak, strong = ("<=", ">") if op == "min" else (">=", "<")
+                return either([f"({name} = {x} and {x} {weak} {y})", f"({name} = {y} and {x} {strong} {y})"])
+            case Select(condition, a, b):
+                return either(
+                    both([self.holds(condition, t), f"{name} = {self.term(v)}"]) for t, v in ((True, a), (False, b))
+                )
+            case Checked(a, extent):
+                return f"{name} = {self.term(a)} and 0 <= {name} < {self.term(extent)}"
+        return None
+
+    def _relate(self, name: str, atom: Expr, home: _Unknowns) -> None:
+        """Record what is known of an atom that is not affine."""
+        if not isinstance(atom, Binary) or atom.dtype != INDEX or loads(atom):
+            return
+        if atom.op == "xor":
+            self.query.xors.append((self.term(atom.a), self.term(atom.b), name))
+        elif atom.op == "mul":
+            a, b = self.term(atom.a), self.term(atom.b)
+            if (
+                min(interval(side, self.context.ranges)[0] for side in (atom.a, atom.b))
+                >= 0
+                <= interval(atom, self.context.ranges)[0]
+            ):
+                home.constraints.append(
+                    f"((({a} = 0 or {b} = 0) and {name} = 0) or (1 <= {a} <= {name} and 1 <= {b} <= {name}))"
+                )
+        elif atom.op == "floormod":
+            self._atom(Binary("floordiv", atom.a, atom.b, INDEX))
+        elif atom.op == "floordiv":
+            value, divisor = self.term(atom.a), self.term(atom.b)
+            remainder = self._atom(Binary("floormod", atom.a, atom.b, INDEX))
+            self.query.divisions[value, divisor] = (name, remainder)
+            facts = [
+                f"0 <= {remainder} < {divisor}",
+                either([f"({value} >= 0 and {name} >= 0)", f"({value} < 0 and {name} < 0)"]),
+            ]
+            facts += [
+                either([f"({value} < {total} and {name} < {count})", f"({value} >= {total} and {name} >= {count})"])
+                for total, count in self._multiples_of(atom.b)
+            ]
+            home.constraints.append(either([f"{divisor} <= 0", both(facts)]))
+
+    def _multiples_of(self, divisor: Expr) -> Iterable[tuple[str, str]]:
+        """(total, count) with `total == count * divisor`, for the products of sizes that bound the loops."""
+        bounds = [extent for _, extent in self.context.loops]
+        bounds += [
+            c.b for c in self.context.conditions if isinstance(c, Binary) and c.op == "lt" and c.b.dtype == INDEX
+        ]
+        for bound in dict.fromkeys(bounds):
+            for total, count in _factorings(bound, divisor):
+                if not loads(total) and variables(total).isdisjoint(self.context.depths):
+                    yield self.term(total), self.term(count)
+
+
+def _factors(expr: Expr) -> tuple[int, list[Expr]]:
+    form = linear(expr)
+    if not form.terms:
+        return form.constant, []
+    if len(form.terms) > 1 or form.constant:
+        return 1, [form.expr]
+    ((atom, scale),) = form.terms.items()
+    if isinstance(atom, Binary) and atom.op == "mul" and interval(atom, {})[0] >= 0:
+        (a, left), (b, right) = _factors(atom.a), _factors(atom.b)
+        return scale * a * b, left + right
+    return scale, [atom]
+
+
+def _factorings(bound: Expr, divisor: Expr) -> Iterable[tuple[Expr, Expr]]:
+    """Each product of some of a bound's factors that the divisor divides, with the quotient."""
+    (scale, factors), (step, needed) = _factors(bound), _factors(divisor)
+    if step <= 0 or scale % step or any(factors.count(each) < needed.count(each) for each in needed):
+        return
+    count: Expr = Const(scale // step)
+    for factor in needed:
+        factors.remove(factor)
+    for factor in factors:
+        count = count * factor
+    yield bound, count
+
+
+def proves(context: Context, condition: Expr) -> bool:
+    """Whether a condition holds in every iteration that reaches a context."""
+    condition = context.expand(condition)
+    if isinstance(condition, Const) and condition.value:
+        return True
+    query = Query()
+    return not query.possible(query.point(context).holds(condition, False))

@@ -1,0 +1,289 @@
+"""Expressions, loads and stores, for one iteration or for all the lanes of the enclosing vectorized loops."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tilewright.analysis.intervals import Interval, interval
+from tilewright.analysis.linear import Linear, linear
+from tilewright.codegen import lanes as rearranged
+from tilewright.codegen.arithmetic import Arithmetic, memory_type, register_type
+from tilewright.codegen.builder import Value, constant, constants
+from tilewright.codegen.lanes import Addresses
+from tilewright.ir import dtypes
+from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.expr import ONE, Binary, Buffer, Checked, Const, Expr, Load, Select, Unary, Var, maximum, static
+from tilewright.ir.interpreter import evaluate
+from tilewright.ir.reduction import as_update, identity
+from tilewright.ir.stmt import Store, loads, subexpressions, variables
+
+
+def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
+    """Each axis's stride in elements, after the stride of the buffer as a whole, which is its size."""
+    if buffer.strides is not None:
+        return (ONE, *buffer.strides)
+    padded = {axis: (factor, offset) for axis, factor, offset in buffer.alignment}
+    strides = [ONE if not buffer.shape else _aligned(ONE, padded.get(len(buffer.shape) - 1))]
+    for axis in reversed(range(len(buffer.shape))):
+        strides.append(_aligned(linear(strides[-1] * maximum(buffer.shape[axis], 0)).expr, padded.get(axis - 1)))
+    return tuple(reversed(strides))
+
+
+def _aligned(stride: Expr, rule: tuple[int, int] | None) -> Expr:
+    return stride + (rule[1] - stride) % rule[0] if rule else stride
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where a buffer is. `private` memory is on this function's stack, where no other thread can see it."""
+
+    pointer: Value
+    private: bool = False
+
+
+class ExpressionEmitter:
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self.arithmetic = arithmetic
+        self.code = arithmetic.code
+        self.values: dict[Var, Value] = {}
+        self.memory: dict[Buffer, Memory] = {}
+        self.ranges: dict[Var, Interval] = {}
+        self.axes: dict[Var, int] = {}
+        self.mask: Value | None = None
+        self._strides: dict[Buffer, tuple[Expr, ...]] = {}
+
+    @property
+    def lanes(self) -> int:
+        return math.prod(self.axes.values())
+
+    def fail(self, check: int, index: Value, extent: Value) -> None:
+        """Leave the function, reporting a failed bounds check."""
+        raise NotImplementedError
+
+    @contextmanager
+    def vectorized(self, var: Var, extent: int) -> Iterator[None]:
+        self.axes[var], self.ranges[var] = extent, (0, extent - 1)
+        self.values[var] = constants(list(range(extent)) * (self.lanes // extent), INDEX)
+        yield
+        del self.axes[var]
+
+    @contextmanager
+    def masked(self, condition: Value) -> Iterator[None]:
+        saved = self.mask
+        self.mask = condition if saved is None else self.arithmetic.binary("and", saved, condition, BOOL)
+        yield
+        self.mask = saved
+
+    def expr(self, expr: Expr) -> Value:
+        code, arithmetic = self.code, self.arithmetic
+        match expr:
+            case Var():
+                return self.values[expr]
+            case Const(value, dtype):
+                return constant(value, register_type(dtype))
+            case Load():
+                return arithmetic.from_memory(self._load(expr), expr.dtype)
+            case Binary("and" | "or" as op, a, b, dtypes.BOOL) if loads(b):
+                return self.expr(
+                    Select(a, b, Const(False, BOOL), BOOL) if op == "and" else Select(a, Const(True, BOOL), b, BOOL)
+                )
+            case Binary("floordiv" | "floormod" as op, a, b) if (
+                interval(a, self.ranges)[0] >= 0 < interval(b, self.ranges)[0]
+            ):
+                return code.op("udiv" if op == "floordiv" else "urem", *self._alike(self.expr(a), self.expr(b)))
+            case Binary(op, a, b):
+                if (
+                    op in ("min", "max")
+                    and isinstance(b, Const)
+                    and not math.isnan(b.value)
+                    and dtypes.is_float(b.dtype)
+                ):
+                    x, bound = self._alike(self.expr(a), self.expr(b))
+                    return code.select(code.op("fcmp olt" if op == "min" else "fcmp ogt", bound, x), bound, x)
+                return arithmetic.binary(op, self.expr(a), self.expr(b), a.dtype)
+            case Unary("cast", a, dtype):
+                return arithmetic.cast(self.expr(a), a.dtype, dtype)
+            case Unary("reinterpret", a, dtype):
+                return arithmetic.reinterpret(self.expr(a), a.dtype, dtype)
+            case Unary(op, a, dtype):
+                return arithmetic.unary(op, self.expr(a), dtype)
+            case Select():
+                return self._select(expr)
+        assert isinstance(expr, Checked)
+        return self._checked(expr)
+
+    def _alike(self, *values: Value) -> list[Value]:
+        return [self.code.spread(value, max(each.lanes for each in values)) for value in values]
+
+    def _select(self, choice: Select) -> Value:
+        code, condition, sides = self.code, self.expr(choice.condition), []
+        for side, wanted in ((choice.a, condition), (choice.b, code.op("xor", condition, True))):
+            with self.masked(wanted):
+                sides.append(self.expr(side))
+        return code.select(*self._alike(condition, *sides))
+
+    def _checked(self, checked: Checked) -> Value:
+        code, index = self.code, self.expr(checked.a)
+        extent = self.expr(maximum(checked.extent, 0))
+        outside = self.arithmetic.binary(
+            "ge", *(code.convert("bitcast", v, "uint64") for v in (index, extent)), "uint64"
+        )
+        if self.mask:
+            outside = self.arithmetic.binary("and", outside, self.mask, BOOL)
+        with code.leaving_if(code.any(outside)):
+            culprits = code.select(outside, code.spread(index, outside.lanes), dtypes.LIMITS[INDEX][0])
+            self.fail(
+                checked.check, self.arithmetic.reduce("max", culprits, INDEX, [list(range(culprits.lanes))]), extent
+            )
+        return index
+
+    def _varies(self, expr: Expr) -> bool:
+        if self.mask and self.mask.lanes > 1 and any(isinstance(node, Checked) for node in subexpressions(expr)):
+            return True
+        return any(var in self.axes or self.values[var].lanes > 1 for var in variables(expr))
+
+    def _terms(self, element: Load) -> dict[Expr, Linear]:
+        """The element's offset as a sum of `stride * index`, with all constant strides gathered under a stride of 1."""
+        if element.buffer not in self._strides:
+            self._strides[element.buffer] = strides_of(element.buffer)[1:]
+        terms: dict[Expr, Linear] = {ONE: Linear({})}
+        for index, stride in zip(element.indices, self._strides[element.buffer], strict=True):
+            scale = static(stride)
+            key = stride if scale is None else ONE
+            terms[key] = terms.get(key, Linear({})) + linear(index, self.ranges) * (1 if scale is None else scale)
+        return terms
+
+    def _offset(self, terms: dict[Expr, Linear]) -> Value:
+        parts = [form.expr if stride == ONE else form.expr * stride for stride, form in terms.items()]
+        return self.expr(sum(parts[1:], parts[0]))
+
+    def pointers(self, element: Load) -> Value:
+        """The element's address, or a vector of addresses."""
+        return self.code.offset(
+            self.memory[element.buffer].pointer, self._offset(self._terms(element)), memory_type(element.dtype)
+        )
+
+    def _table(self, form: Linear) -> list[int]:
+        """A form of the lane variables, evaluated for each lane."""
+        points = [
+            dict(zip(self.axes, point, strict=True)) for point in itertools.product(*map(range, self.axes.values()))
+        ]
+        return [sum(c * (p[a] if a in p else evaluate(a, p)) for a, c in form.terms.items()) for p in points]  # type: ignore[index]
+
+    def _addresses(self, element: Load) -> Addresses | None:
+        """The lanes' places, if their distances from each other are known before the kernel runs."""
+        parts = {stride: form.split(self._varies) for stride, form in self._terms(element).items()}
+        moving = [atom for varying, _ in parts.values() for atom in varying.terms]
+        if not variables(*moving) <= self.axes.keys() or any(
+            isinstance(n, Load | Checked) for n in subexpressions(*moving)
+        ):
+            return None
+        tables = [self._table(varying) if moving else [0] for varying, _ in parts.values()]
+        rows = [tuple(table[lane] for table in tables[1:]) for lane in range(len(tables[0]))]
+        numbers = {row: number for number, row in enumerate(dict.fromkeys(rows))}
+        fixed = [rest for _, rest in parts.values()]
+        dtype, bases = memory_type(element.dtype), []
+        for row in numbers:
+            forms = [Linear(fixed[0].terms), *(rest + shift for rest, shift in zip(fixed[1:], row, strict=True))]
+            bases.append(
+                self.code.offset(
+                    self.memory[element.buffer].pointer, self._offset(dict(zip(parts, forms, strict=True))), dtype
+                )
+            )
+        return Addresses(
+            bases, [(numbers[row], fixed[0].constant + at) for row, at in zip(rows, tables[0], strict=True)], dtype
+        )
+
+    def _always_inside(self, element: Load) -> bool:
+        """Whether masked lanes are within the buffer too."""
+        for index, size in zip(element.indices, element.buffer.shape, strict=True):
+            low, high = interval(index, self.ranges)
+            if low < 0 or high >= interval(size, {})[0]:
+                return False
+        return not any(isinstance(node, Checked) for node in subexpressions(*element.indices))
+
+    def _load(self, element: Load) -> Value:
+        code, addresses, dtype = self.code, self._addresses(element), memory_type(element.dtype)
+        mask = None if self._always_inside(element) else self.mask
+        if addresses and mask is None:
+            return rearranged.load(code, addresses)
+        if addresses and mask and (mask.lanes == 1 or len(addresses.places) == 1):
+            slot, lanes = code.alloca(8 * len(addresses.places)), len(addresses.places)
+            code.store(slot, constant(0, dtype, lanes))
+            code.branch(code.any(mask), lambda: code.store(slot, rearranged.load(code, addresses)))
+            return code.load(slot, dtype, lanes)
+        kind, pointer = self._masked_access(element, addresses, "load", "gather")
+        zeros = constant(0, dtype, self.lanes)
+        arguments = [
+            pointer,
+            constant(dtypes.BYTES[dtype], "int32"),
+            code.spread(mask or constant(True, BOOL), self.lanes),
+            zeros,
+        ]
+        return code.call(f"llvm.masked.{kind}.{zeros.suffix}.{pointer.suffix}", arguments, dtype, self.lanes)
+
+    def _masked_access(self, element: Load, addresses: Addresses | None, dense: str, sparse: str) -> tuple[str, Value]:
+        if addresses and addresses.is_contiguous and len(addresses.places) > 1:
+            return dense, addresses.pointer(self.code, addresses.places[0])
+        return sparse, self.code.spread(self.pointers(element), self.lanes)
+
+    def store(self, store: Store) -> None:
+        element, addresses = store.target, self._addresses(store.target)
+        distinct = addresses is not None and len(set(addresses.places)) == self.lanes
+        if self.lanes > 1 and not distinct and (update := as_update(store)):
+            self._accumulate(update.op, element, addresses, self.expr(update.term))
+        else:
+            self.write(element, addresses, self.expr(store.value))
+
+    def write(self, element: Load, addresses: Addresses | None, value: Value) -> None:
+        code = self.code
+        value = code.spread(self.arithmetic.to_memory(value, element.dtype), self.lanes)
+        mask = self.mask and code.spread(self.mask, self.lanes)
+        if addresses and len(set(addresses.places)) == self.lanes:
+            if mask and self.memory[element.buffer].private and self._always_inside(element):
+                value, mask = code.select(mask, value, rearranged.load(code, addresses)), None
+            if mask is None:
+                rearranged.store(code, addresses, value)
+                return
+        kind, pointer = self._masked_access(element, addresses, "store", "scatter")
+        arguments = [
+            value,
+            pointer,
+            constant(dtypes.BYTES[value.dtype], "int32"),
+            mask or constant(True, BOOL, self.lanes),
+        ]
+        code.call(f"llvm.masked.{kind}.{value.suffix}.{pointer.suffix}", arguments, None)
+
+    def assign(self, element: Load, value: Value) -> None:
+        self.write(element, self._addresses(element), value)
+
+    def _accumulate(self, op: str, element: Load, addresses: Addresses | None, term: Value) -> None:
+        """An update in which several lanes may meet at one element."""
+        code, arithmetic, dtype = self.code, self.arithmetic, element.dtype
+        term, mask = code.spread(term, self.lanes), self.mask and code.spread(self.mask, self.lanes)
+
+        def update(target: Addresses, amount: Value) -> None:
+            total = arithmetic.binary(op, arithmetic.from_memory(rearranged.load(code, target), dtype), amount, dtype)
+            rearranged.store(code, target, arithmetic.to_memory(total, dtype))
+
+        groups: dict[tuple[int, int], list[int]] = {}
+        for lane in range(self.lanes if addresses else 0):
+            assert addresses
+            groups.setdefault(addresses.places[lane % len(addresses.places)], []).append(lane)
+        if addresses and len({len(group) for group in groups.values()}) == 1 and (mask is None or len(groups) == 1):
+            kept = code.select(mask, term, identity(op, dtype).value) if mask else term
+            amount = arithmetic.reduce(op, kept, dtype, list(groups.values()))
+            target = Addresses(addresses.bases, list(groups), addresses.dtype)
+            code.branch(code.any(mask) if mask else constant(True, BOOL), lambda: update(target, amount))
+            return
+        pointers = code.spread(self.pointers(element), self.lanes)
+        with code.loop(constant(0, INDEX), constant(self.lanes, INDEX)) as number:
+            picked: Sequence[Value] = [
+                code.emit(f"extractelement {each}, {number}", each.dtype)
+                for each in (pointers, term, mask or constant(True, BOOL, self.lanes))
+            ]
+            code.branch(picked[2], lambda: update(Addresses([picked[0]], [(0, 0)], memory_type(dtype)), picked[1]))

@@ -1,0 +1,34 @@
+"""The native support that all kernels in a process share: the pool, scratch memory and the Python entry."""
+
+from __future__ import annotations
+
+import mmap
+import time
+from importlib import resources
+from string import Template
+
+from tilewright.codegen.native import attributes
+from tilewright.hardware import CpuTarget
+
+SPIN_NANOSECONDS = 1_000_000
+KEPT_SCRATCH_BYTES = 256 << 20
+_PAUSES = {
+    "x86_64": ("call void @llvm.x86.sse2.pause()", "declare void @llvm.x86.sse2.pause()"),
+    "aarch64": ("call void @llvm.aarch64.hint(i32 1)", "declare void @llvm.aarch64.hint(i32)"),
+}
+# DLPack's type code for each letter of the buffer protocol.
+_CODES = dict.fromkeys("bhilq", 0) | dict.fromkeys("BHILQ", 1) | dict.fromkeys("efd", 2) | {"?": 6}
+
+
+def support_module(cpu: CpuTarget) -> str:
+    pause, declaration = _PAUSES.get(cpu.architecture, ("", ""))
+    text = "\n".join(resources.files(__package__).joinpath(name).read_text() for name in ("pool.ll", "entry.ll"))
+    filled = Template(text).substitute(
+        pause=pause,
+        monotonic_clock=time.CLOCK_MONOTONIC,
+        spin_nanoseconds=SPIN_NANOSECONDS,
+        kept_scratch_bytes=KEPT_SCRATCH_BYTES,
+        huge_page_advice=getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
+        format_codes=", ".join(f"i8 {_CODES.get(chr(letter), -1)}" for letter in range(256)),
+    )
+    return "\n".join([filled, declaration, attributes(cpu)])

@@ -1,0 +1,57 @@
+"""LLVM IR text to optimised IR, assembly and object code."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import InternalError
+from tilewright.hardware import CpuTarget
+
+
+@cache
+def _machine(cpu: CpuTarget) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    # The baseline CPU plus exactly the listed features: a CPU's name alone may imply some that a hypervisor hides.
+    baseline = "x86-64" if cpu.architecture == "x86_64" else "generic"
+    features = ",".join(f"+{feature}" for feature in sorted(cpu.features))
+    target = llvm.Target.from_triple(cpu.triple)
+    return target.create_target_machine(baseline, features, opt=2, reloc="pic", codemodel="small")
+
+
+def attributes(cpu: CpuTarget) -> str:
+    """Attribute group 0, which every generated function names."""
+    bits = 8 * cpu.vector_bytes
+    return (
+        f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{cpu.name}" '
+        f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
+    )
+
+
+def optimise(text: str, cpu: CpuTarget) -> Any:
+    """Parse and optimise a module. Vectors and unrolling are the schedule's to decide, so LLVM adds neither."""
+    machine = _machine(cpu)
+    try:
+        module = llvm.parse_assembly(
+            f'target datalayout = "{machine.target_data}"\ntarget triple = "{cpu.triple}"\n{text}',
+            llvm.create_context(),
+        )
+        module.verify()
+    except RuntimeError as error:
+        raise InternalError(f"generated invalid LLVM IR: {error}") from error
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def object_code(text: str, cpu: CpuTarget) -> bytes:
+    return bytes(_machine(cpu).emit_object(optimise(text, cpu)))
+
+
+def assembly(text: str, cpu: CpuTarget) -> str:
+    return str(_machine(cpu).emit_assembly(optimise(text, cpu)))

@@ -1,0 +1,206 @@
+"""Statements for a CPU. Each top-level loop and each parallel loop becomes a function of its own.
+
+That keeps LLVM's time linear in the size of a kernel, and lets each buffer arrive as a `noalias` argument, from which
+LLVM keeps accumulators in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilewright.analysis.intervals import interval, loop_range
+from tilewright.codegen.arithmetic import Arithmetic
+from tilewright.codegen.builder import Builder, Value, constant
+from tilewright.codegen.expressions import ExpressionEmitter, Memory
+from tilewright.codegen.scratch import ScratchPlan, byte_size
+from tilewright.hardware import CpuTarget
+from tilewright.intrinsics import match_instruction
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expr import Buffer, Const, Expr, Var, maximum, static
+from tilewright.ir.stmt import Alloc, Body, For, If, Let, Prefetch, Stmt, Store, variables, walk
+from tilewright.runtime import abi
+
+CONTEXT = Value("%context", "ptr")
+# With symbolic sizes, a parallel loop of fewer inner steps than this runs on the calling thread.
+_LEAST_PARALLEL_STEPS = 4096
+
+
+@dataclass
+class ModuleState:
+    cpu: CpuTarget
+    scratch: ScratchPlan
+    declarations: dict[str, str] = field(default_factory=dict)
+    functions: list[str] = field(default_factory=list)
+
+
+class StatementEmitter(ExpressionEmitter):
+    """Emits one function, which returns a status. `role` says what it is inside of."""
+
+    def __init__(self, module: ModuleState, role: str) -> None:
+        is_arm = module.cpu.architecture == "aarch64"
+        super().__init__(Arithmetic(Builder(module.declarations), is_arm or "f16c" in module.cpu.features, is_arm))
+        self.module = module
+        self.role = role
+
+    def field(self, name: str) -> Value:
+        return self.code.offset(CONTEXT, getattr(abi.Context, name).offset)
+
+    def fail(self, check: int, index: Value, extent: Value) -> None:
+        code, status = self.code, abi.FIRST_CHECK + check
+        swap = code.emit(f"cmpxchg {self.field('status')}, i64 0, i64 {status} monotonic monotonic", INDEX)
+        first = code.emit(f"extractvalue {{i64, i1}} {swap.text}, 1", "bool")
+        code.branch(
+            first, lambda: [code.store(self.field(name), v) for name, v in (("index", index), ("extent", extent))]
+        )
+        code.do(f"ret i32 {status}")
+
+    def body(self, body: Body) -> None:
+        for stmt in body:
+            self.statement(stmt)
+
+    def statement(self, stmt: Stmt) -> None:
+        code = self.code
+        match stmt:
+            case Store():
+                self.store(stmt)
+            case Let(var, value):
+                self.values[var] = self.expr(value)
+                if var.dtype == INDEX and self.mask is None:
+                    self.ranges[var] = interval(value, self.ranges)
+            case Alloc(buffer) if buffer not in self.module.scratch.slots:
+                self.memory[buffer] = Memory(code.alloca(static(byte_size(buffer)) or 1), private=True)
+            case Prefetch(element) if not self.axes:
+                hints = [constant(number, "int32") for number in (0, 3, 1)]
+                code.call("llvm.prefetch.p0", [self.pointers(element), *hints], None)
+            case If(condition, then, otherwise):
+                test = self.expr(condition)
+                if test.lanes == 1:
+                    code.branch(test, lambda: self.body(then), lambda: self.body(otherwise))
+                    return
+                for side, mask in ((then, test), (otherwise, code.op("xor", test, True))):
+                    with self.masked(mask):
+                        self.body(side)
+            case For():
+                self.loop(stmt)
+
+    def loop(self, loop: For) -> None:
+        count = static(loop.extent)
+        if loop.kind == "parallel" and self.role != "task" and not self.axes:
+            self._parallel(loop)
+        elif self.role == "host":
+            _, arguments, name = self._outline((loop,), "serial", lambda inner: inner.loop(loop))
+            self._propagate(self.code.emit(f"call i32 @{name}({', '.join(map(str, [CONTEXT, *arguments]))})", "int32"))
+        elif not self.axes and (match := match_instruction(loop, self.module.cpu)):
+            (outer, rows), (inner_var, depth) = match.loops
+            with self.vectorized(outer, rows):
+                total = self.expr(match.accumulator)
+                with self.vectorized(inner_var, depth):
+                    a, b = (self.code.spread(self.expr(operand), self.lanes) for operand in match.operands)
+                self.assign(match.accumulator, match.emit(self.code, total, a, b))
+        elif loop.kind == "vectorized" and count is not None and count > 0:
+            with self.vectorized(loop.var, count):
+                self.body(loop.body)
+        elif loop.kind == "unroll" and count is not None:
+            for position in range(count):
+                self.values[loop.var], self.ranges[loop.var] = constant(position, INDEX), (position, position)
+                self.body(loop.body)
+        else:
+            self._iterate(loop, constant(0, INDEX), self.expr(loop.extent))
+
+    def _iterate(self, loop: For, start: Value, stop: Value) -> None:
+        with self.code.loop(start, stop) as index:
+            self.values[loop.var], self.ranges[loop.var] = index, loop_range(loop.extent, self.ranges)
+            self.body(loop.body)
+
+    def _propagate(self, status: Value) -> None:
+        with self.code.leaving_if(self.code.op("icmp ne", status, 0)):
+            self.code.do(f"ret {status}")
+
+    def _captures(self, body: Body) -> tuple[list[Var], list[Buffer]]:
+        buffers = [b for b in self.memory if any(b in stmt.buffers for stmt in body)]
+        used = variables(
+            *(size for b in frozenset().union(*(s.buffers for s in body)) for size in (*b.shape, *(b.strides or ())))
+        )
+        used = used.union(*(stmt.mentioned for stmt in body))
+        defined = {stmt.var for stmt in walk(body) if isinstance(stmt, For | Let)}
+        own = {
+            stmt.buffer
+            for stmt in walk(body)
+            if isinstance(stmt, Alloc) and stmt.buffer not in self.module.scratch.slots
+        }
+        return [var for var in self.values if var in used and var not in defined], [b for b in buffers if b not in own]
+
+    def _outline(
+        self, body: Body, role: str, fill: Callable[[StatementEmitter], None], extra: Sequence[str] = ()
+    ) -> tuple[list[Buffer], list[Value], str]:
+        """Emit a function over what the body uses. Gives the buffers among those, all their values, and its name."""
+        scalars, buffers = self._captures(body)
+        inner = StatementEmitter(self.module, role)
+        inner.ranges = dict(self.ranges)
+        inner.memory = {buffer: Memory(Value(f"%buffer{n}", "ptr")) for n, buffer in enumerate(buffers)}
+        inner.values = {var: Value(f"%scalar{n}", self.values[var].dtype) for n, var in enumerate(scalars)}
+        parameters = [f"ptr noalias {each.pointer.text}" for each in inner.memory.values()]
+        parameters += [*map(str, inner.values.values()), *extra]
+        fill(inner)
+        inner.code.do("ret i32 0")
+        name = f"tw.{role}{len(self.module.functions)}"
+        self.module.functions.append(
+            inner.code.definition(f"internal i32 @{name}({', '.join([str(CONTEXT), *parameters])}) noinline #0")
+        )
+        return (
+            buffers,
+            [*(self.memory[buffer].pointer for buffer in buffers), *(self.values[var] for var in scalars)],
+            name,
+        )
+
+    def _parallel(self, loop: For) -> None:
+        code, extent = self.code, self.expr(loop.extent)
+        span = [Value("%begin", INDEX), Value("%end", INDEX)]
+        buffers, captured, name = self._outline(
+            (loop,), "task", lambda inner: inner._iterate(loop, *span), list(map(str, span))
+        )
+        private = {n: self.expr(byte_size(b)) for n, b in enumerate(buffers) if self.module.scratch.is_per_thread(b)}
+        fields = [*captured, *private.values()]
+        closure = code.alloca(8 * len(fields) + 8)
+        for position, value in enumerate(fields):
+            code.store(code.offset(closure, 8 * position), value)
+        self.module.functions.append(
+            self._trampoline(name, fields, {n: len(captured) + k for k, n in enumerate(private)}, span)
+        )
+
+        def threaded() -> None:
+            code.do(
+                f"call void {code.load(self.field('parallel_for'), 'ptr').text}({CONTEXT}, ptr @{name}.run, {closure}, {extent})"
+            )
+
+        steps = _steps(loop, frozenset(self.values) - {s.var for s in walk((loop,)) if isinstance(s, For | Let)})
+        worthwhile = self.expr(Const(True, "bool") if isinstance(steps, Const) else steps >= _LEAST_PARALLEL_STEPS)
+        code.branch(
+            worthwhile,
+            threaded,
+            lambda: code.do(f"call void @{name}.run({CONTEXT}, {closure}, i64 0, {extent}, i64 0)"),
+        )
+        self._propagate(code.convert("trunc", code.load(self.field("status"), INDEX), "int32"))
+
+    def _trampoline(self, name: str, fields: Sequence[Value], strides: Mapping[int, int], span: Sequence[Value]) -> str:
+        """The task that the pool calls: it unpacks the closure, and finds this thread's share of the scratch memory."""
+        code, closure, thread = Builder(self.module.declarations), Value("%closure", "ptr"), Value("%thread", INDEX)
+        values = [code.load(code.offset(closure, 8 * position), value.dtype) for position, value in enumerate(fields)]
+        for pointer, stride in strides.items():
+            values[pointer] = code.offset(values[pointer], code.op("mul", thread, values[stride]))
+        code.do(f"call i32 @{name}({', '.join(map(str, [CONTEXT, *values[: len(values) - len(strides)], *span]))})")
+        code.do("ret void")
+        return code.definition(
+            f"internal void @{name}.run({', '.join(map(str, [CONTEXT, closure, *span, thread]))}) #0"
+        )
+
+
+def _steps(stmt: Stmt, known: frozenset[Var]) -> Expr:
+    """About how many statements run, counting a vector as one. It is a float, so that it cannot wrap."""
+    inner: Expr = sum((_steps(child, known) for child in stmt.children), Const(float(not stmt.children), "float32"))
+    if not isinstance(stmt, For) or stmt.kind == "vectorized":
+        return inner
+    if variables(stmt.extent) <= known:
+        return inner * maximum(stmt.extent, 0)
+    return inner * min(interval(stmt.extent, {})[1], 256)

@@ -1,0 +1,109 @@
+"""A compiled kernel."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+from tilewright.codegen import native
+from tilewright.codegen.cpu import emit_module
+from tilewright.codegen.host import support_module
+from tilewright.errors import ArgumentError, Span, TargetError
+from tilewright.hardware import CpuTarget, host_cpu
+from tilewright.ir.printer import identifier
+from tilewright.ir.stmt import PrimFunc
+from tilewright.lowering import lower
+from tilewright.runtime.launcher import Launcher
+from tilewright.runtime.loader import Host
+from tilewright.store import cache as disk
+
+_STARTING = threading.Lock()
+
+
+@cache
+def _start_host() -> Host:
+    key = disk.key_of(host_cpu(), "host")
+    if (entry := disk.read(key)) is None:
+        entry = {}, native.object_code(support_module(host_cpu()), host_cpu())
+        disk.write(key, *entry)
+    return Host(entry[1])
+
+
+def host() -> Host:
+    if _start_host.cache_info().currsize:
+        return _start_host()
+    with _STARTING:
+        return _start_host()
+
+
+def symbol_of(func: PrimFunc) -> str:
+    return f"tw_kernel_{identifier(func.name)}"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """What compiling leaves: object code, what each bounds check guards, and where the schedule came from."""
+
+    code: bytes
+    checks: tuple[tuple[str, int, Span | None], ...]
+    explanation: str
+
+
+class Kernel:
+    """Call it with an array for each buffer and a number for each scalar. It writes its outputs in place."""
+
+    def __init__(
+        self, func: PrimFunc, target: CpuTarget, artifact: Artifact, scheduled: Callable[[], PrimFunc]
+    ) -> None:
+        self.func = func
+        self.target = target
+        self._artifact = artifact
+        self._schedule = scheduled
+        self._refusal = target.why_not_runnable()
+        self._launcher = (
+            None if self._refusal else Launcher(host(), artifact.code, symbol_of(func), func, artifact.checks)
+        )
+        self._fast = self._launcher.fast if self._launcher else lambda *_: (0, 0, 0)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        failure = None if keywords else self._fast(*arguments)
+        if failure or keywords:
+            if self._launcher is None:
+                raise TargetError(
+                    f"`{self.func.name}` was compiled for {self.target.name} and cannot run here: {self._refusal}"
+                )
+            self._launcher.recover(failure, arguments, keywords)
+
+    @cached_property
+    def _scheduled(self) -> PrimFunc:
+        return self._schedule()
+
+    def source(self, kind: str = "llvm") -> str:
+        """The kernel as scheduled ("ir"), as plain loops ("lowered"), as optimised LLVM IR ("llvm") or as "asm"."""
+        if kind not in ("ir", "lowered", "llvm", "asm"):
+            raise ArgumentError(f'expected "ir", "lowered", "llvm" or "asm", got {kind!r}')
+        if kind == "ir":
+            return self._scheduled.script()
+        lowered = lower(self._scheduled, self.target).func
+        if kind == "lowered":
+            return lowered.script()
+        text = emit_module(lowered, self._scheduled.outputs, self.target, symbol_of(self.func))
+        return native.assembly(text, self.target) if kind == "asm" else str(native.optimise(text, self.target))
+
+    def explain(self) -> str:
+        """Where the schedule came from, and what keeps the kernel off a fast path."""
+        lines = [
+            f"`{self.func.name}` for {self.target.name} ({8 * self.target.vector_bytes}-bit vectors)",
+            self._artifact.explanation,
+        ]
+        for buffer, axis, span in self._artifact.checks:
+            lines.append(f"index {axis} of `{buffer}` is checked at run time" + (f": {span}" if span else ""))
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Kernel {self.func.name}({', '.join(param.name for param in self.func.params)}) for {self.target.name}>"
+        )

@@ -1,0 +1,69 @@
+"""The errors that Tilewright raises, and the source positions that they show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import PurePath
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a user's text cannot drive a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A line of a user's source."""
+
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        text = self.text if len(self.text) <= 160 else self.text[:157] + "..."
+        return printable(f"{PurePath(self.file).name}:{self.line}    {text}")
+
+
+class TilewrightError(Exception):
+    """Base of every error that a user can cause."""
+
+    def __init__(self, message: str, span: Span | None = None, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.span = span
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return printable("\n  ".join(str(part) for part in (self.message, self.span, self.hint) if part))
+
+
+class ScriptError(TilewrightError, ValueError):
+    """A kernel's source is not in the language, or is ill-typed."""
+
+
+class ScheduleError(TilewrightError, ValueError):
+    """A primitive was refused, or a trace is malformed. The schedule is as it was."""
+
+
+class CompileError(TilewrightError, ValueError):
+    """A function is unsafe, or past a limit of the compiler."""
+
+
+class TargetError(TilewrightError, ValueError):
+    """A target is unknown, or this machine cannot run its code."""
+
+
+class ArgumentError(TilewrightError, ValueError, TypeError):
+    """An argument has the wrong type, shape, device or value. Nothing was written."""
+
+
+class BoundsError(TilewrightError, IndexError):
+    """A running kernel met an index outside its buffer, and stopped before using it."""
+
+
+class ScratchError(TilewrightError, MemoryError):
+    """A kernel's temporary buffers do not fit in memory."""
+
+
+class InternalError(RuntimeError):
+    """A fault in Tilewright itself."""

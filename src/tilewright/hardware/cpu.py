@@ -1,0 +1,124 @@
+"""Descriptions of CPUs: the host's as detected, and others by their LLVM name."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import TargetError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """A CPU to generate code for. Code uses only the instructions in `features`; `name` guides their scheduling."""
+
+    name: str
+    triple: str
+    features: frozenset[str]
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+    l3_bytes: int = 8192 * KIB
+    line_bytes: int = 64
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if {"avx512f", "avx512bw"} <= self.features else 32 if "avx" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.vector_bytes == 64 or self.architecture == "aarch64" else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or self.architecture == "aarch64"
+
+    def lanes(self, element_bytes: int) -> int:
+        return self.vector_bytes // element_bytes
+
+    def why_not_runnable(self) -> str | None:
+        """What keeps this machine from running the target's code, or None if nothing does."""
+        host = host_cpu()
+        if self.architecture != host.architecture:
+            return f"it is {self.architecture} code, and this machine is {host.architecture}"
+        missing = sorted(self.features - host.features)
+        return f"this CPU ({host.name}) lacks {', '.join(missing)}" if missing else None
+
+
+_V1 = frozenset({"sse", "sse2"})
+_V2 = _V1 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
+_V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_NEON = frozenset({"neon", "fp-armv8"})
+# Architecture, instructions, L1 and L2 in KiB, and the LLVM names that share them.
+_FAMILIES = [
+    ("x86_64", _V1, 32, 256, "x86-64 core2 penryn k8"),
+    ("x86_64", _V2, 32, 256, "x86-64-v2 nehalem westmere silvermont goldmont tremont"),
+    ("x86_64", _V2 | {"avx"}, 32, 256, "sandybridge ivybridge"),
+    ("x86_64", _V3, 32, 256, "x86-64-v3 haswell broadwell skylake"),
+    ("x86_64", _V3, 32, 512, "znver1 znver2 znver3"),
+    ("x86_64", _V3 | {"avxvnni"}, 48, 1280, "alderlake raptorlake meteorlake arrowlake sierraforest"),
+    ("x86_64", _V4, 32, 1024, "x86-64-v4 skylake-avx512"),
+    ("x86_64", _V4 | {"avx512vnni"}, 32, 1024, "cascadelake cooperlake znver4 znver5"),
+    ("x86_64", _V4 | {"avx512vnni"}, 48, 1280, "icelake-client icelake-server tigerlake"),
+    ("x86_64", _V4 | {"avx512vnni"}, 48, 2048, "sapphirerapids emeraldrapids graniterapids"),
+    ("aarch64", _NEON, 32, 512, "generic cortex-a53 cortex-a57 cortex-a72"),
+    ("aarch64", _NEON | {"dotprod"}, 64, 1024, "cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2"),
+    ("aarch64", _NEON | {"dotprod"}, 128, 3072, "apple-m1 apple-m2 apple-m3 apple-m4"),
+]
+
+
+def _host_caches() -> dict[int, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            if (folder / "type").read_text().strip() != "Instruction":
+                sizes[int((folder / "level").read_text())] = int((folder / "size").read_text().strip("K\n")) * KIB
+    return sizes
+
+
+@cache
+def host_cpu() -> CpuTarget:
+    name, triple = llvm.get_host_cpu_name(), llvm.get_process_triple()
+    features = frozenset[str]()
+    with contextlib.suppress(RuntimeError):
+        features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
+    target = CpuTarget(name, triple, features)
+    for architecture, known, l1, l2, names in _FAMILIES:
+        if name in names.split() and architecture == target.architecture:
+            target = CpuTarget(name, triple, features or known, l1 * KIB, l2 * KIB)
+    if target.architecture == "aarch64":
+        target = replace(target, features=target.features | _NEON)
+    caches = _host_caches()
+    return replace(target, **{f"l{level}_bytes": size for level, size in caches.items() if level <= 3 and size})  # type: ignore[arg-type]
+
+
+def cpu_target(target: str | CpuTarget = "cpu") -> CpuTarget:
+    """The CPU that "cpu", "llvm" or "cpu:<LLVM name>" stands for."""
+    if isinstance(target, CpuTarget):
+        return target
+    kind, _, name = str(target).partition(":")
+    if kind not in ("cpu", "llvm"):
+        raise TargetError(f'unknown target {target!r}; expected "cpu" or "cpu:<LLVM cpu name>"')
+    host = host_cpu()
+    if name in ("", "native"):
+        return host
+    for architecture, features, l1, l2, names in _FAMILIES:
+        if name in names.split():
+            triple = host.triple if architecture == host.architecture else f"{architecture}-unknown-linux-gnu"
+            return CpuTarget(name, triple, features, l1 * KIB, l2 * KIB)
+    if name == host.name:
+        return host
+    known = [each for *_, names in _FAMILIES for each in names.split()]
+    close = difflib.get_close_matches(name, known) or ["x86-64", "x86-64-v3", "x86-64-v4", "neoverse-v2"]
+    raise TargetError(f"unknown CPU {name!r}; try {', '.join(close)}")

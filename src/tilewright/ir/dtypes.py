@@ -1,0 +1,57 @@
+"""Element types. A type is its NumPy name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.errors import ScriptError
+
+INDEX = "int64"
+BOOL = "bool"
+SIGNED = ("int8", "int16", "int32", "int64")
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+ALL = (BOOL, *SIGNED, *UNSIGNED, *FLOATS)
+
+NUMPY: dict[str, np.dtype[Any]] = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ALL}
+BYTES = {name: dtype.itemsize for name, dtype in NUMPY.items()}
+BITS = {name: 8 * size for name, size in BYTES.items()}
+LIMITS = {BOOL: (0, 1)} | {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in SIGNED + UNSIGNED}
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in FLOATS
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype in LIMITS and dtype != BOOL
+
+
+def named(dtype: object) -> str:
+    """The type that a user means by a string, a NumPy type or a constructor such as `T.float32`."""
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or getattr(dtype, "__name__", None)
+    if name not in ALL:
+        raise ScriptError(f"unknown element type {dtype!r}; expected one of {', '.join(ALL)}")
+    return str(name)
+
+
+def promote(a: str, b: str) -> str:
+    """The type in which a value of type `a` meets one of type `b`. A float wins over any integer."""
+    if b in (a, BOOL):
+        return a
+    if a == BOOL:
+        return b
+    if is_float(a) != is_float(b):
+        return a if is_float(a) else b
+    if a in HALVES and b in HALVES:
+        return "float32"
+    if (a in UNSIGNED) == (b in UNSIGNED):
+        return a if BITS[a] > BITS[b] else b
+    unsigned, signed = (a, b) if a in UNSIGNED else (b, a)
+    if unsigned == "uint64":
+        raise ScriptError(f"no type holds both {a} and {b}", hint="Convert one side with T.cast.")
+    return f"int{max(BITS[signed], 2 * BITS[unsigned])}"

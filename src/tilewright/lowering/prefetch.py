@@ -1,0 +1,41 @@
+"""Turns a loop's "prefetch" annotation into hints for the cache lines that a later iteration touches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from tilewright.analysis.accesses import accesses
+from tilewright.analysis.regions import box
+from tilewright.ir import dtypes
+from tilewright.ir.cursor import find_loop, loops
+from tilewright.ir.expr import Load, static
+from tilewright.ir.rewrite import substitute
+from tilewright.ir.stmt import Prefetch, PrimFunc
+
+_MOST_LINES = 64
+
+
+def insert_prefetches(func: PrimFunc, line_bytes: int) -> PrimFunc:
+    for var in [loop.stmt.var for loop in loops(func) if "prefetch" in loop.stmt.annotations]:
+        loop, hints = find_loop(func, var), []
+        requests = loop.stmt.annotations["prefetch"]
+        pairs = (
+            [each for each in requests if isinstance(each, tuple) and len(each) == 2]
+            if isinstance(requests, tuple)
+            else []
+        )
+        for buffer in sorted(loop.stmt.buffers - loop.stmt.keys, key=lambda buffer: buffer.name):
+            for distance in (d for name, d in pairs if name == buffer.name and isinstance(d, int) and buffer.shape):
+                ranges = box(accesses(loop, {buffer}), len(loop.loops) + 1, tight=False)
+                steps = [1] * (len(ranges) - 1) + [max(line_bytes // dtypes.BYTES[buffer.dtype], 1)]
+                offsets = [range(0, static(each.extent) or 1, step) for each, step in zip(ranges, steps, strict=True)]
+                starts = [substitute(each.start, {var: var + distance}) for each in ranges]
+                for point in itertools.islice(
+                    itertools.product(*(o[:_MOST_LINES] for o in offsets)),
+                    min(math.prod(map(len, offsets)), _MOST_LINES),
+                ):
+                    hints.append(Prefetch(Load(buffer, tuple(s + o for s, o in zip(starts, point, strict=True)))))
+        func = loop.replace(replace(loop.stmt, body=(*hints, *loop.stmt.body)))
+    return func

@@ -1,0 +1,50 @@
+"""Shrinks each local buffer to the box that one iteration of its enclosing loops touches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.analysis.accesses import Access, accesses
+from tilewright.analysis.intervals import interval
+from tilewright.analysis.linear import simplify
+from tilewright.analysis.regions import Range, span_of
+from tilewright.ir.cursor import find
+from tilewright.ir.expr import ZERO, Checked, static
+from tilewright.ir.rewrite import redirect
+from tilewright.ir.stmt import Alloc, PrimFunc, subexpressions, walk
+
+# A dimension may grow by this much to hold the masked lanes of its last vector, which then need no masked access.
+_SLACK = 64
+_LARGEST_TILE = 1 << 22
+
+
+def _range(found: list[Access], axis: int, depth: int) -> Range:
+    size = found[0].buffer.shape[axis]
+    if any(isinstance(node, Checked) for access in found for node in subexpressions(access.element.indices[axis])):
+        return Range(ZERO, size)
+    points = [(access.context, access.indices[axis]) for access in found]
+    span = span_of(points, depth, size, tight=False)
+    extent = static(span.extent)
+    fits = extent is not None and extent <= min(interval(size, {})[1] + _SLACK, _LARGEST_TILE)
+    return span if fits else Range(ZERO, size)
+
+
+def shrink_buffers(func: PrimFunc) -> PrimFunc:
+    for buffer in [stmt.buffer for stmt in walk(func.body) if isinstance(stmt, Alloc)]:
+        alloc, found = find(func, buffer), accesses(func, {buffer})
+        assert alloc is not None
+        if not found:
+            func = alloc.replace()
+            continue
+        ranges = [_range(found, axis, len(alloc.loops)) for axis in range(len(buffer.shape))]
+        shape = tuple(each.extent for each in ranges)
+        if shape != buffer.shape or any(each.start != ZERO for each in ranges):
+            starts = [each.start for each in ranges]
+            body = redirect(
+                alloc.siblings,
+                buffer,
+                replace(buffer, shape=shape),
+                lambda indices, starts=starts: (simplify(i - s) for i, s in zip(indices, starts, strict=True)),  # type: ignore[misc]
+            )
+            func = alloc.with_siblings(body)
+    return func

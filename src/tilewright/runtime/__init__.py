@@ -1,0 +1,1 @@
+"""Loads object code, binds arguments and launches kernels."""

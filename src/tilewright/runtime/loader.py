@@ -1,0 +1,107 @@
+"""Object code in this process, and Python callables for the kernels in it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import InternalError
+
+Entry = Callable[..., tuple[int, int, int] | None]
+_METH_FASTCALL = 0x80
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_keep_forever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+class Library:
+    """Loaded object code. It is unmapped when the last reference goes."""
+
+    def __init__(self, code: bytes) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, symbol: str) -> int:
+        if not (address := self._engine.get_global_value_address(symbol)):
+            raise InternalError(f"the object code does not define {symbol}")
+        return int(address)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Host:
+    """The process's one pool and Python entry, from the object code of `codegen.host`."""
+
+    def __init__(self, code: bytes) -> None:
+        self._library = library = Library(code)
+        # Workers run this code until the process ends, so it must outlive the interpreter's shutdown.
+        _keep_forever(self)
+        self._method = _MethodDef(b"kernel", library.address("tw_entry"), _METH_FASTCALL, None)
+        self._torch = (ctypes.c_void_p * 5).from_address(library.address("tw_torch"))
+        self._openmp = (ctypes.c_void_p * 3).from_address(library.address("tw_openmp"))
+        self._reset = ctypes.CFUNCTYPE(None)(library.address("tw_reset"))
+        self._names = (sys.intern("is_neg"), sys.intern("requires_grad"))
+        self._forked = False
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("tw_start"))(_address(ctypes.CDLL(None).free))
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._reset()
+        # OpenMP's threads are gone too, and it would wait for them.
+        self._forked = True
+        self._openmp[2] = None
+
+    def entry(
+        self, owner: Library, symbol: str, parameters: Sequence[tuple[int, int]], threads: int, *, trusted: bool
+    ) -> Entry:
+        """A callable for a packed kernel, which keeps its library loaded. `entry.ll` describes the table."""
+        table = struct.pack("=Qqqq", owner.address(symbol), len(parameters), threads, trusted)
+        table += b"".join(struct.pack("=ii", *parameter) for parameter in parameters)
+        function: Entry = _new_function(ctypes.addressof(self._method), table, owner)
+        return function
+
+    def adopt_torch(self) -> bool:
+        """Teach the entry to take PyTorch tensors directly and run on PyTorch's threads. True the first time."""
+        torch = sys.modules.get("torch")
+        capsule = torch and getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        if torch is None or self._torch[0] or type(capsule).__name__ != "PyCapsule":
+            return False
+        table = capsule_pointer(capsule, b"dlpack_exchange_api")
+        major, exchange = ctypes.c_uint32.from_address(table).value, ctypes.c_void_p.from_address(table + 40).value
+        if major != 1 or not exchange:
+            return False
+        self._torch[2:] = [exchange, *map(id, self._names)]
+        self._torch[:2] = [id(torch.Tensor), id(torch.nn.Parameter)]
+        if not self._forked:
+            with contextlib.suppress(OSError, AttributeError):
+                native = ctypes.CDLL(torch._C.__file__)
+                self._openmp[:] = [
+                    _address(native[name]) for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")
+                ]
+        return True

@@ -1,0 +1,1 @@
+"""What Tilewright keeps on disk."""

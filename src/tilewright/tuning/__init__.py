@@ -1,0 +1,1 @@
+"""Measuring kernels, and searching for faster ones."""
