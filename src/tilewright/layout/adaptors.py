@@ -1,0 +1,207 @@
+"""Adaptors and descriptors: transforms wired together through numbered hidden dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from tilewright.layout.increments import Increments, Stage
+from tilewright.layout.indices import (
+    Index,
+    LayoutError,
+    MultiIndex,
+    both,
+    brief,
+    indices,
+    integer,
+    integers,
+    is_constant,
+    items,
+    multi_index,
+    row_major_strides,
+    scalar,
+    scalars,
+    times,
+)
+from tilewright.layout.transforms import (
+    EmbedTransform,
+    MergeTransform,
+    PassThroughTransform,
+    SliceTransform,
+    Transform,
+)
+
+IdLists = Iterable[Iterable[int]]
+
+
+@dataclass(frozen=True)
+class TensorAdaptor:
+    """A map from a top index to a bottom index. Its stages are listed from the bottom up."""
+
+    stages: tuple[Stage, ...]
+    bottom_ids: tuple[int, ...]
+    top_ids: tuple[int, ...]
+
+    @cached_property
+    def top_lengths(self) -> tuple[Index, ...]:
+        lengths = {i: n for t, _, ids in self.stages for i, n in zip(ids, t.upper_lengths, strict=True)}
+        return tuple(lengths[i] for i in self.top_ids)
+
+    @cached_property
+    def bottom_lengths(self) -> tuple[Index, ...]:
+        lengths = {i: n for t, ids, _ in self.stages for i, n in zip(ids, t.lower_lengths, strict=True)}
+        return tuple(lengths[i] for i in self.bottom_ids)
+
+    @cached_property
+    def hidden_count(self) -> int:
+        return len(self.top_ids) + sum(len(stage.lower_ids) for stage in self.stages)
+
+    @cached_property
+    def increments(self) -> Increments:
+        return Increments(self.stages, self.bottom_ids, self.top_ids)
+
+    @cached_property
+    def _downward(self) -> tuple[Stage, ...]:
+        return tuple(stage for stage in reversed(self.stages) if stage.lower_ids)
+
+    def evaluate(self, hidden: list[Index]) -> None:
+        """Fill in every hidden index from the top ones."""
+        for transform, lower_ids, upper_ids in self._downward:
+            for i, value in enumerate(transform.lower([hidden[j] for j in upper_ids])):
+                hidden[lower_ids[i]] = value
+
+    def calculate_hidden_index(self, top: Iterable[Index]) -> list[Index]:
+        hidden: list[Index] = [0] * self.hidden_count
+        for i, value in zip(self.top_ids, indices("the top index", top, len(self.top_ids)), strict=True):
+            hidden[i] = value
+        self.evaluate(hidden)
+        return hidden
+
+    def calculate_bottom_index(self, top: Iterable[Index]) -> MultiIndex:
+        """The bottom index of ints, of arrays that broadcast together, or of IR expressions."""
+        hidden = self.calculate_hidden_index(top)
+        return multi_index([hidden[i] for i in self.bottom_ids])
+
+    def is_valid(self, top: Iterable[Index], *, check_top: bool = False) -> Index:
+        """False in padding and, with `check_top`, outside the top lengths. Plain True if nothing can be invalid."""
+        return self.hidden_is_valid(self.calculate_hidden_index(top), check_top)
+
+    def hidden_is_valid(self, hidden: Sequence[Index], check_top: bool) -> Index:
+        valid: Index = True
+        if check_top:
+            for i, length in zip(self.top_ids, self.top_lengths, strict=True):
+                valid = both(valid, (hidden[i] >= 0) & (hidden[i] < length))
+        for transform, _, upper_ids in reversed(self.stages):
+            valid = both(valid, transform.valid([hidden[i] for i in upper_ids]))
+        return valid
+
+
+class TensorDescriptor(TensorAdaptor):
+    """An adaptor whose one bottom index is an offset into memory, in elements."""
+
+    @property
+    def element_space_size(self) -> Index:
+        return self.bottom_lengths[0]
+
+    def calculate_offset(self, top: Iterable[Index]) -> Index:
+        return self.calculate_bottom_index(top)[0]
+
+
+_Adaptor = TypeVar("_Adaptor", bound=TensorAdaptor)
+
+
+def _id_lists(field: str, lists: IdLists, ranks: list[int]) -> list[tuple[int, ...]]:
+    result = [integers(f"{field}[{t}]", ids, ranks[t]) for t, ids in enumerate(items(field, lists, len(ranks)))]
+    if sorted(i for ids in result for i in ids) != list(range(sum(ranks))):
+        found = brief([list(ids) for ids in result])
+        raise LayoutError(f"{field} must name each dimension from 0 to {sum(ranks) - 1} once, got {found}")
+    return result
+
+
+def make_single_stage_tensor_adaptor(
+    transforms: Iterable[Transform], lower_idss: IdLists, upper_idss: IdLists
+) -> TensorAdaptor:
+    """Transforms side by side. Transform t makes bottom dimensions `lower_idss[t]` from top ones `upper_idss[t]`."""
+    listed = items("transforms", transforms)
+    for t, transform in enumerate(listed):
+        if not isinstance(transform, Transform):
+            raise LayoutError(f"transforms[{t}] must be a Transform, got {brief(transform)}")
+    lowers = _id_lists("lower_idss", lower_idss, [len(transform.lower_lengths) for transform in listed])
+    uppers = _id_lists("upper_idss", upper_idss, [len(transform.upper_lengths) for transform in listed])
+    bottoms, tops = sum(map(len, lowers)), sum(map(len, uppers))
+    stages = map(Stage, listed, lowers, [tuple(bottoms + i for i in ids) for ids in uppers])
+    return TensorAdaptor(tuple(stages), tuple(range(bottoms)), tuple(range(bottoms, bottoms + tops)))
+
+
+def chain_tensor_adaptors(first: _Adaptor, *others: TensorAdaptor) -> _Adaptor:
+    """Compose adaptors, the one nearest memory first. On a descriptor, none may reach outside the one below it."""
+    for other in others:
+        if len(other.bottom_ids) != len(first.top_ids):
+            raise LayoutError(
+                f"cannot put {len(other.bottom_ids)} bottom dimensions, of lengths {list(other.bottom_lengths)}, "
+                f"on {len(first.top_ids)} top dimensions, of lengths {list(first.top_lengths)}"
+            )
+        if isinstance(first, TensorDescriptor):
+            _check_reach(other, first.top_lengths)
+        ids = dict(zip(other.bottom_ids, first.top_ids, strict=True))
+        fresh = [i for i in range(other.hidden_count) if i not in ids]
+        ids |= {i: first.hidden_count + n for n, i in enumerate(fresh)}
+        stages = [Stage(t, tuple(ids[i] for i in low), tuple(ids[i] for i in up)) for t, low, up in other.stages]
+        first = type(first)((*first.stages, *stages), first.bottom_ids, tuple(ids[i] for i in other.top_ids))
+    return first
+
+
+def _check_reach(adaptor: TensorAdaptor, lengths: tuple[Index, ...]) -> None:
+    limits = dict(zip(adaptor.bottom_ids, lengths, strict=True))
+    for transform, lower_ids, upper_ids in adaptor.stages:
+        if type(transform.least_lower) is int and transform.least_lower < 0:
+            raise LayoutError(f"{brief(transform)} reaches index {transform.least_lower}, before the start of its data")
+        for i, reach in zip(lower_ids, transform.lower_lengths, strict=True):
+            if type(reach) is int and type(limits[i]) is int and reach > limits[i]:
+                raise LayoutError(f"{brief(transform)} reaches index {reach - 1} of a dimension of length {limits[i]}")
+        limits.update(zip(upper_ids, transform.upper_lengths, strict=True))
+
+
+def transform_tensor_adaptor(
+    adaptor: _Adaptor, transforms: Iterable[Transform], lower_idss: IdLists, upper_idss: IdLists
+) -> _Adaptor:
+    """Add a stage on top. `lower_idss` counts the old top dimensions, and `upper_idss` the new ones."""
+    return chain_tensor_adaptors(adaptor, make_single_stage_tensor_adaptor(transforms, lower_idss, upper_idss))
+
+
+transform_tensor_descriptor = transform_tensor_adaptor
+
+
+def make_naive_tensor_descriptor(
+    lengths: Iterable[Index], strides: Iterable[Index] | None = None, offset: Index = 0
+) -> TensorDescriptor:
+    """Strides and the offset of the first element count elements. Without strides it is dense and row-major."""
+    lengths = scalars("lengths", lengths, least=1)
+    strides = row_major_strides(lengths) if strides is None else items("strides", strides, len(lengths))
+    embed = EmbedTransform(lengths, strides, offset)
+    if type(embed.least_lower) is int and embed.least_lower < 0:
+        raise LayoutError(
+            f"lengths {list(lengths)} with strides {list(embed.strides)} and offset {offset} reach element "
+            f"{embed.least_lower}, before the start of the data"
+        )
+    top_ids = tuple(range(1, len(lengths) + 1))
+    return TensorDescriptor((Stage(embed, (0,), top_ids),), (0,), top_ids)
+
+
+def packed_panels(rows: Index, depth: Index, panel: int, group: int = 1) -> TensorAdaptor:
+    """A GEMM operand's (row, k) as (row // panel, k // group, row % panel), then k % group if `group` is above 1."""
+    rows, depth = scalar("rows", rows, least=1), scalar("depth", depth, least=1)
+    panel, group = integer("panel", panel, least=1), integer("group", group, least=1)
+    panels, groups = _ceiling(rows, panel), _ceiling(depth, group)
+    along_depth = MergeTransform([groups, group]) if group > 1 else PassThroughTransform(depth)
+    packed = make_single_stage_tensor_adaptor(
+        [MergeTransform([panels, panel]), along_depth], [[0, 2], [1, 3] if group > 1 else [1]], [[0], [1]]
+    )
+    used = [SliceTransform(times(panels, panel), 0, rows), SliceTransform(times(groups, group), 0, depth)]
+    return transform_tensor_adaptor(packed, used, [[0], [1]], [[0], [1]])
+
+
+def _ceiling(length: Index, divisor: int) -> Index:
+    return length if is_constant(divisor, 1) else (length + (divisor - 1)) // divisor

@@ -1,0 +1,101 @@
+"""Coordinates, and the two ways of moving one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from operator import index
+
+from tilewright.layout.adaptors import TensorAdaptor
+from tilewright.layout.indices import LayoutError, MultiIndex, integers, is_symbolic, multi_index
+
+
+class TensorAdaptorCoordinate:
+    """A position in an adaptor: an int for every hidden dimension."""
+
+    __slots__ = ("adaptor", "hidden")
+
+    def __init__(self, adaptor: TensorAdaptor, hidden: list[int]) -> None:
+        self.adaptor = adaptor
+        self.hidden = hidden
+
+    def get_top_index(self) -> MultiIndex:
+        return multi_index([self.hidden[i] for i in self.adaptor.top_ids])
+
+    def get_bottom_index(self) -> MultiIndex:
+        return multi_index([self.hidden[i] for i in self.adaptor.bottom_ids])
+
+    def get_hidden_index(self) -> MultiIndex:
+        return multi_index(self.hidden)
+
+    def is_valid(self, *, check_top: bool = False) -> bool:
+        """False in padding and, with `check_top`, outside the top lengths."""
+        return bool(self.adaptor.hidden_is_valid(self.hidden, check_top))
+
+    def __copy__(self) -> TensorAdaptorCoordinate:
+        return TensorAdaptorCoordinate(self.adaptor, list(self.hidden))
+
+    def __repr__(self) -> str:
+        return f"<coordinate top={list(self.get_top_index())} bottom={list(self.get_bottom_index())}>"
+
+
+def make_tensor_adaptor_coordinate(adaptor: TensorAdaptor, top: Iterable[int]) -> TensorAdaptorCoordinate:
+    hidden = adaptor.calculate_hidden_index(integers("the top index", top, len(adaptor.top_ids)))
+    if any(map(is_symbolic, hidden)):
+        raise LayoutError("a coordinate needs an adaptor of constant lengths", hint="Use calculate_bottom_index.")
+    return TensorAdaptorCoordinate(adaptor, hidden)
+
+
+def _check_owner(adaptor: TensorAdaptor, coordinate: TensorAdaptorCoordinate) -> None:
+    if adaptor != coordinate.adaptor:
+        raise LayoutError(f"{coordinate} was made for another adaptor")
+
+
+def move_tensor_adaptor_coordinate(
+    adaptor: TensorAdaptor, coordinate: TensorAdaptorCoordinate, step: Iterable[int]
+) -> MultiIndex:
+    """Add `step` to the top index and evaluate every transform again. Returns the change of the bottom index."""
+    if adaptor is not coordinate.adaptor:
+        _check_owner(adaptor, coordinate)
+    old = coordinate.hidden
+    new = old.copy()
+    try:
+        for i, amount in zip(adaptor.top_ids, step, strict=True):
+            new[i] += index(amount)
+    except (TypeError, ValueError):
+        integers("the step", step, len(adaptor.top_ids))
+        raise
+    adaptor.evaluate(new)
+    coordinate.hidden = new
+    return multi_index([new[i] - old[i] for i in adaptor.bottom_ids])
+
+
+def move_tensor_adaptor_coordinate_efficient(
+    adaptor: TensorAdaptor, coordinate: TensorAdaptorCoordinate, step: Iterable[int]
+) -> MultiIndex:
+    """The same move, made by adding differences and skipping every transform that the step leaves alone."""
+    if adaptor is not coordinate.adaptor:
+        _check_owner(adaptor, coordinate)
+    try:
+        step = tuple(step)
+        changes, bottom_change, revisions = adaptor.increments.plans[step]
+    except (KeyError, TypeError):
+        changes, bottom_change, revisions = adaptor.increments.plan(step)
+    hidden = coordinate.hidden
+    if not revisions:
+        for i, amount in changes:
+            hidden[i] += amount
+        return bottom_change
+    # A gather's own function may raise, so the coordinate changes only at the end.
+    hidden, bottom = hidden.copy(), list(bottom_change)
+    for i, amount in changes:
+        hidden[i] += amount
+    for lower, upper_ids, outputs in revisions:
+        values = lower([hidden[upper_ids[0]]] if len(upper_ids) == 1 else [hidden[i] for i in upper_ids])
+        for n, (source, slope, bottom_slope) in enumerate(outputs):
+            if difference := values[n] - hidden[source]:
+                for i, factor in slope:
+                    hidden[i] += factor * difference
+                for i, factor in bottom_slope:
+                    bottom[i] += factor * difference
+    coordinate.hidden = hidden
+    return multi_index(bottom)
