@@ -1,0 +1,8 @@
+"""Redistributing arrays between devices and hosts in bounded memory. Planning needs no JAX; moving does."""
+
+from tilewright.resharding.api import Transfer, reshard
+from tilewright.resharding.errors import ReshardError
+from tilewright.resharding.plan import ReshardPlan, plan_reshard
+from tilewright.resharding.tiling import Tiling
+
+__all__ = ["ReshardError", "ReshardPlan", "Tiling", "Transfer", "plan_reshard", "reshard"]

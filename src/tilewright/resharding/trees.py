@@ -1,0 +1,133 @@
+"""Moving whole trees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tilewright.resharding.errors import ReshardError
+from tilewright.resharding.leaves import Leaf, blame, check_value, checked_leaves, is_key, name_of
+from tilewright.resharding.policy import Policy
+from tilewright.resharding.routes import Native, Planned, choose, on_host
+
+
+def _release(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, jax.Array) and not value.is_deleted():
+            value.delete()
+
+
+def move_tree(tree: Any, sharding: Any, policy: Policy) -> Any:
+    """Everything is checked before anything moves, and everything has moved before anything is released."""
+    leaves, routes, moved = checked_leaves(tree, sharding), [], []
+    for path, value, target in leaves:
+        with blame(path):
+            routes.append(choose(value, target, policy))
+    for leaf, route in zip(leaves, routes, strict=True):
+        with blame(leaf.path):
+            moved.append(route(leaf.value))
+    if policy.donate:
+        _release(leaf.value for leaf in leaves)
+    return jax.tree.unflatten(jax.tree.structure(tree), moved)
+
+
+class _Slot(NamedTuple):
+    """What a prepared transfer expects of a leaf, and how it moves it. `source` is None for a value on the host."""
+
+    path: tuple[Any, ...]
+    shape: tuple[int, ...]
+    dtype: Any
+    source: Any
+    route: Planned | Native
+    size: int
+
+    def check(self, value: Any) -> None:
+        check_value(value)
+        kind = jax.typeof(value)
+        if (kind.shape, kind.dtype) != (self.shape, self.dtype):
+            raise ReshardError(f"expected {self.dtype}{list(self.shape)}, got {kind.dtype}{list(kind.shape)}")
+        source = None if on_host(value) else value.sharding
+        if self.source is None or source == self.source:
+            return
+        if source is None or not source.is_equivalent_to(self.source, len(self.shape)):
+            raise ReshardError(f"the transfer was prepared for {self.source}, got {source or 'a value on the host'}")
+
+
+def _slot(leaf: Leaf, dtype: Any, policy: Policy) -> _Slot:
+    path, value, target = leaf
+    kind = value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)
+    floating = not is_key(value) and jnp.issubdtype(kind.dtype, jnp.floating)
+    cast = dtype if floating and dtype is not None and dtype != kind.dtype else None
+    route = choose(value, target, policy, cast)
+    size = math.prod(target.shard_shape(kind.shape)) * target.num_devices * (cast or kind.dtype).itemsize
+    return _Slot(path, kind.shape, kind.dtype, None if on_host(value) else value.sharding, route, size)
+
+
+def _batched(sizes: Sequence[int], limit: int) -> list[range]:
+    starts, room = [], -1
+    for number, size in enumerate(sizes):
+        if size > room:
+            starts.append(number)
+            room = limit
+        room -= size
+    return [range(start, end) for start, end in zip(starts, [*starts[1:], len(sizes)], strict=False)]
+
+
+def _buffers(value: Any) -> list[int]:
+    if not isinstance(value, jax.Array):
+        return []
+    data = jax.random.key_data(value) if is_key(value) else value
+    return [id(value), *(shard.data.unsafe_buffer_pointer() for shard in data.addressable_shards)]
+
+
+class PreparedTree:
+    """The routes of a tree's leaves, held so that no cache can evict their programs."""
+
+    def __init__(self, like: Any, sharding: Any, limit: int, dtype: Any, policy: Policy) -> None:
+        if dtype is not None and (not jnp.issubdtype(dtype, jnp.floating) or jnp.result_type(dtype) != dtype):
+            raise ReshardError(f"expected a floating-point dtype that JAX has enabled, got {dtype}")
+        self._structure, self._donate = jax.tree.structure(like), policy.donate
+        self.slots = []
+        for leaf in checked_leaves(like, sharding, allow_abstract=True):
+            with blame(leaf.path):
+                self.slots.append(_slot(leaf, dtype, policy))
+        self.batches = _batched([slot.size for slot in self.slots], limit)
+
+    def move(self, tree: Any) -> Any:
+        values, moved = self._checked(tree), []
+        releases = self._releases(values)
+        for number, batch in enumerate(self.batches):
+            for index in batch:
+                with blame(self.slots[index].path):
+                    moved.append(self.slots[index].route(values[index]))
+            jax.block_until_ready(moved[batch.start :])
+            _release(releases.get(number, ()))
+        return jax.tree.unflatten(self._structure, moved)
+
+    def _checked(self, tree: Any) -> list[Any]:
+        values, structure = jax.tree.flatten(tree)
+        if structure != self._structure:
+            paths = {path for path, _ in jax.tree_util.tree_leaves_with_path(tree)}
+            odd = sorted(map(name_of, paths ^ {slot.path for slot in self.slots}))
+            raise ReshardError(
+                f"{odd[0] if odd else 'x'}: the tree differs from the one that the transfer was made for"
+            )
+        for slot, value in zip(self.slots, values, strict=True):
+            with blame(slot.path):
+                slot.check(value)
+        return list(values)
+
+    def _releases(self, values: list[Any]) -> dict[int, list[Any]]:
+        """What to release after each batch. Tied leaves share buffers, which must last until their final use."""
+        if not self._donate:
+            return {}
+        buffers = [_buffers(value) for value in values]
+        last = {key: number for number, batch in enumerate(self.batches) for index in batch for key in buffers[index]}
+        releases: dict[int, list[Any]] = {}
+        for value, keys in zip(values, buffers, strict=True):
+            releases.setdefault(max(map(last.__getitem__, keys), default=0), []).append(value)
+        return releases
