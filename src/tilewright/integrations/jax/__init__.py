@@ -1,0 +1,9 @@
+"""Kernels as calls inside `jax.jit` and `shard_map`, and placement plans applied to JAX devices."""
+
+from tilewright.resharding.errors import require
+
+require("jax", __name__)
+
+from tilewright.integrations.jax.calls import function  # noqa: E402
+
+__all__ = ["function"]
