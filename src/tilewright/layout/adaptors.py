@@ -97,6 +97,11 @@ class TensorAdaptor:
             valid = both(valid, transform.valid([hidden[i] for i in upper_ids]))
         return valid
 
+    def _repr_html_(self) -> str:
+        from tilewright.layout.pages import adaptor_html
+
+        return adaptor_html(self)
+
 
 class TensorDescriptor(TensorAdaptor):
     """An adaptor whose one bottom index is an offset into memory, in elements."""

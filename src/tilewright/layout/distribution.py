@@ -117,6 +117,13 @@ class TileDistribution:
         ys = (0,) * len(self.y_lengths) if y is None else items("y", y, len(self.y_lengths))
         return self.ps_ys_to_xs_adaptor.calculate_bottom_index([*ps, *ys])
 
+    def replica_index(self, partition: Iterable[int]) -> tuple[int, ...]:
+        """A thread's value of each R factor. Threads that differ only in these hold the same elements."""
+        values: dict[tuple[int, int], int] = {}
+        for p, factors in zip(within("partition", partition, self.p_lengths), self.encoding.p_factors, strict=True):
+            values.update(zip(factors, digits(p, tuple(map(self.encoding.length, factors))), strict=True))
+        return tuple(values.get((0, minor), 0) for minor in range(len(self.encoding.rs_lengths)))
+
     def owners(self, x: Iterable[int]) -> list[Owner]:
         """Every thread that holds element `x`, in order: more than one under replication."""
         encoding = self.encoding

@@ -72,13 +72,15 @@ def integers(field: str, values: Iterable[Any], rank: int | None = None, least: 
     return tuple(integer(f"{field}[{i}]", value, least) for i, value in enumerate(items(field, values, rank)))
 
 
+def below(field: str, value: Any, limit: int) -> int:
+    if not 0 <= (result := integer(field, value)) < limit:
+        raise LayoutError(f"{field} must be from 0 to {limit - 1}, got {brief(result)}")
+    return result
+
+
 def within(field: str, values: Iterable[Any], lengths: tuple[int, ...]) -> tuple[int, ...]:
     """Integers that each lie inside their length."""
-    result = integers(field, values, len(lengths))
-    for i, (value, length) in enumerate(zip(result, lengths, strict=True)):
-        if not 0 <= value < length:
-            raise LayoutError(f"{field}[{i}] must be from 0 to {length - 1}, got {brief(value)}")
-    return result
+    return tuple(below(f"{field}[{i}]", v, lengths[i]) for i, v in enumerate(items(field, values, len(lengths))))
 
 
 def is_symbolic(value: object) -> bool:
@@ -143,7 +145,7 @@ def row_major_strides(lengths: tuple[Index, ...]) -> tuple[Index, ...]:
     return tuple(product(lengths[i + 1 :]) for i in range(len(lengths)))
 
 
-def digits(value: int, lengths: tuple[int, ...]) -> tuple[int, ...]:
+def digits(value: Index, lengths: tuple[int, ...]) -> tuple[Index, ...]:
     """The row-major index of position `value`."""
     return tuple(value // stride % n for stride, n in zip(row_major_strides(lengths), lengths, strict=True))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from tilewright.layout.indices import LayoutError, brief, integer
+from tilewright.layout.indices import below
 
 MAX_WARPS, MAX_LANES = 32, 64
 
@@ -18,11 +18,7 @@ _position = _Position()
 
 def set_global_thread_position(warp: int, lane: int) -> None:
     """Choose whose elements the windows made from now on hold. Each Python thread has its own position."""
-    warp, lane = integer("warp", warp), integer("lane", lane)
-    for field, value, limit in (("warp", warp, MAX_WARPS), ("lane", lane, MAX_LANES)):
-        if not 0 <= value < limit:
-            raise LayoutError(f"{field} must be from 0 to {limit - 1}, got {brief(value)}")
-    _position.value = (warp, lane)
+    _position.value = (below("warp", warp, MAX_WARPS), below("lane", lane, MAX_LANES))
 
 
 def get_global_thread_position() -> tuple[int, int]:

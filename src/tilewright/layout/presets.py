@@ -1,0 +1,103 @@
+"""Ready-made encodings: CK Tile's RMSNorm example and the tensor-core fragments."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tilewright.layout.encoding import TileDistributionEncoding
+from tilewright.layout.indices import LayoutError, brief
+
+# The lengths of H, then the majors and minors of the one P, then those of the Ys.
+_Operand = tuple[list[list[int]], list[int], list[int], list[int], list[int]]
+_RMSNORM = "Real-World Example (RMSNorm)"
+_ALONG_N = {"S::Repeat_N": 4, "S::WarpPerBlock_N": 2, "S::ThreadPerWarp_N": 8, "S::Vector_N": 4}
+_VARIABLES = {
+    _RMSNORM: {"S::Repeat_M": 4, "S::WarpPerBlock_M": 2, "S::ThreadPerWarp_M": 8, "S::Vector_M": 4, **_ALONG_N},
+    "Variable-Based Template": {"Nr_y": 4, "Nr_p": 4, "Nw": 8, "Kr_y": 4, "Kr_p": 8, "Kw": 8, "Kv": 4},
+    "Custom Y Dimension Mapping": {"M0": 2, "M1": 8, "M2": 4, "K0": 4, "K1": 4},
+    "R Sequence with Variables": {"S::WarpPerBlock_M": 2, "S::ThreadPerWarp_M": 8, **_ALONG_N},
+    "WarpPerBlock with Repeat": {"WarpPerBlock_N": 4, "Repeat_M": 2, "WarpPerBlock_M": 8, "Repeat_K": 4},
+    "MWarp with Iterations": {"MWarp": 4, "NIterPerWarp": 8, "NWarp": 2, "KIterPerWarp": 4},
+}
+
+
+def get_default_variables(name: str) -> dict[str, int]:
+    """The constants of one of pythonck's named examples. An unknown name has none."""
+    return dict(_VARIABLES.get(name, {}))
+
+
+class Preset(NamedTuple):
+    summary: str
+    dtype: str
+    architecture: str
+    encoding: TileDistributionEncoding
+
+
+def _rmsnorm(variables: Mapping[str, int]) -> TileDistributionEncoding:
+    values = get_default_variables(_RMSNORM)
+    for name, value in variables.items():
+        key = name if name in values else f"S::{name}"
+        if key not in values:
+            raise LayoutError(f"rmsnorm has no variable {brief(name)}; it has {', '.join(values)}")
+        values[key] = value
+    hs = [[values[f"S::{part}_{x}"] for part in ("Repeat", "WarpPerBlock", "ThreadPerWarp", "Vector")] for x in "MN"]
+    return TileDistributionEncoding([], hs, [[1, 2], [1, 2]], [[1, 1], [2, 2]], [1, 1, 2, 2], [0, 3, 0, 3])
+
+
+def _fragments(name: str, instruction: str, architecture: str, *operands: _Operand) -> dict[str, Preset]:
+    presets = {}
+    for letter, axes, (hs, p_major, p_minor, y_major, y_minor) in zip("ABC", ("mk", "nk", "mn"), operands, strict=True):
+        presets[f"{name}-{letter.lower()}"] = Preset(
+            f"{instruction}, operand {letter} as ({', '.join(axes)})",
+            "float32" if letter == "C" else "float16",
+            architecture,
+            TileDistributionEncoding([], hs, [p_major], [p_minor], y_major, y_minor),
+        )
+    return presets
+
+
+_MFMA_32 = ([[32], [2, 4]], [2, 1], [0, 0], [2], [1])
+_MFMA_16 = ([[16], [4, 4]], [2, 1], [0, 0], [2], [1])
+PRESETS = {
+    "rmsnorm": Preset("CK Tile's RMSNorm block tile", "float32", "amd", _rmsnorm({})),
+    **_fragments(
+        "mma-m16n8k16",
+        "NVIDIA mma.sync m16n8k16",
+        "nvidia",
+        ([[2, 8], [2, 4, 2]], [1, 2], [1, 1], [2, 1, 2], [0, 0, 2]),
+        ([[8], [2, 4, 2]], [1, 2], [0, 1], [2, 2], [0, 2]),
+        ([[2, 8], [4, 2]], [1, 2], [1, 0], [1, 2], [0, 1]),
+    ),
+    **_fragments(
+        "mfma-32x32x8",
+        "AMD MFMA 32x32x8",
+        "amd",
+        _MFMA_32,
+        _MFMA_32,
+        ([[4, 2, 4], [32]], [1, 2], [1, 0], [1, 1], [0, 2]),
+    ),
+    **_fragments(
+        "mfma-16x16x16",
+        "AMD MFMA 16x16x16",
+        "amd",
+        _MFMA_16,
+        _MFMA_16,
+        ([[1, 4, 4], [16]], [1, 2], [1, 0], [1, 1], [0, 2]),
+    ),
+}
+
+
+def preset_names() -> list[str]:
+    return list(PRESETS)
+
+
+def get_preset(name: str, variables: Mapping[str, int] | None = None) -> TileDistributionEncoding:
+    """The encoding of a preset. `variables` replace the default constants of "rmsnorm"."""
+    if name not in PRESETS:
+        close = difflib.get_close_matches(str(name).lower(), PRESETS, n=3, cutoff=0.5) or PRESETS
+        raise LayoutError(f"there is no preset {brief(name)}", hint=f"Try {', '.join(close)}.")
+    if variables and name != "rmsnorm":
+        raise LayoutError(f"{name} has no variables, got {', '.join(variables)}")
+    return _rmsnorm(variables) if variables else PRESETS[name].encoding
