@@ -2,6 +2,7 @@
 
 import importlib
 
+from tilewright.autoschedule import auto_schedule
 from tilewright.driver.compiler import compile, interpret, jit
 from tilewright.driver.kernel import Kernel
 from tilewright.errors import (
@@ -15,6 +16,7 @@ from tilewright.errors import (
     TilewrightError,
 )
 from tilewright.intrinsics import TensorIntrin
+from tilewright.schedule import Schedule, Trace
 from tilewright.version import __version__
 
 __all__ = [
@@ -22,13 +24,16 @@ __all__ = [
     "BoundsError",
     "CompileError",
     "Kernel",
+    "Schedule",
     "ScheduleError",
     "ScratchError",
     "ScriptError",
     "TargetError",
     "TensorIntrin",
     "TilewrightError",
+    "Trace",
     "__version__",
+    "auto_schedule",
     "compile",
     "interpret",
     "jit",

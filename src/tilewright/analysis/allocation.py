@@ -8,6 +8,7 @@ from tilewright.analysis.accesses import accesses
 from tilewright.analysis.dependence import distinct, is_written_first
 from tilewright.ir.cursor import Cursor, find, search
 from tilewright.ir.expr import Buffer
+from tilewright.ir.reduction import with_empty_inits
 from tilewright.ir.stmt import Alloc, Block, For, PrimFunc, Stmt
 
 
@@ -64,7 +65,7 @@ def _deepest(func: PrimFunc, buffer: Buffer, homes: list[Cursor[Stmt]], current:
         ):
             break
         levels += [level] * isinstance(parent, For)
-    found = accesses(func, {buffer}) if levels else []
+    found = accesses(with_empty_inits(func, buffer), {buffer}) if levels else []
     writes = [access for access in found if access.is_write]
     reads = distinct(a for a in found if not a.is_write) + [a for a in found if a.update and not a.is_write]
     for level in reversed(levels):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from tilewright.codegen import native
@@ -16,27 +16,30 @@ from tilewright.hardware import CpuTarget, host_cpu
 from tilewright.ir.printer import identifier
 from tilewright.ir.stmt import PrimFunc
 from tilewright.lowering import lower
-from tilewright.runtime.launcher import Launcher
+from tilewright.runtime.launcher import Launcher, NativeKernel
 from tilewright.runtime.loader import Host
 from tilewright.store import cache as disk
 
 _STARTING = threading.Lock()
+_HOSTS: list[Host] = []
 
 
-@cache
-def _start_host() -> Host:
-    key = disk.key_of(host_cpu(), "host")
+def host_code(cpu: CpuTarget) -> bytes:
+    """Object code for the pool and the Python entry."""
+    key = disk.key_of(cpu, "host")
     if (entry := disk.read(key)) is None:
-        entry = {}, native.object_code(support_module(host_cpu()), host_cpu())
+        entry = {}, native.object_code(support_module(cpu), cpu)
         disk.write(key, *entry)
-    return Host(entry[1])
+    return entry[1]
 
 
-def host() -> Host:
-    if _start_host.cache_info().currsize:
-        return _start_host()
-    with _STARTING:
-        return _start_host()
+def host(code: bytes | None = None) -> Host:
+    """The process's one host. The first call starts it, from `code` if that is given."""
+    if not _HOSTS:
+        with _STARTING:
+            if not _HOSTS:
+                _HOSTS.append(Host(code or host_code(host_cpu())))
+    return _HOSTS[0]
 
 
 def symbol_of(func: PrimFunc) -> str:
@@ -71,11 +74,18 @@ class Kernel:
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         failure = None if keywords else self._fast(*arguments)
         if failure or keywords:
-            if self._launcher is None:
-                raise TargetError(
-                    f"`{self.func.name}` was compiled for {self.target.name} and cannot run here: {self._refusal}"
-                )
-            self._launcher.recover(failure, arguments, keywords)
+            self._runnable().recover(failure, arguments, keywords)
+
+    def _runnable(self) -> Launcher:
+        if self._launcher is None:
+            raise TargetError(
+                f"`{self.func.name}` was compiled for {self.target.name} and cannot run here: {self._refusal}"
+            )
+        return self._launcher
+
+    def native(self) -> NativeKernel:
+        """The addresses that an adapter needs to call this kernel without Python. They last as long as the kernel."""
+        return self._runnable().native()
 
     @cached_property
     def _scheduled(self) -> PrimFunc:

@@ -12,7 +12,21 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import Cursor, blocks, find_block, find_loop
-from tilewright.ir.expr import ZERO, Binary, Const, Expr, Load, Var, all_of, conjuncts, const, equal, select, static
+from tilewright.ir.expr import (
+    ZERO,
+    Binary,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Var,
+    all_of,
+    conjuncts,
+    const,
+    equal,
+    select,
+    static,
+)
 from tilewright.ir.rewrite import clone, nest, substitute, substitute_body
 from tilewright.ir.stmt import Block, Body, For, If, Let, PrimFunc, Store, loads, subexpressions, variables
 
@@ -29,13 +43,13 @@ class Update:
     term: Expr
 
 
-def _term(value: Expr, target: Load, op: str) -> Expr | None:
+def term_of(value: Expr, target: Load, op: str) -> Expr | None:
     """`t` such that `value` is `target <op> t`, regrouping a chain such as `(target + a) - b`."""
     if not isinstance(value, Binary) or ("add" if value.op == "sub" else value.op) != op:
         return None
     if value.a == target:
         return -value.b if value.op == "sub" else value.b
-    if (rest := _term(value.a, target, op)) is not None:
+    if (rest := term_of(value.a, target, op)) is not None:
         return Binary(value.op, rest, value.b, value.dtype)
     return value.a if value.b == target and value.op == op else None
 
@@ -44,7 +58,7 @@ def as_update(store: Store) -> Update | None:
     value = store.value
     if not isinstance(value, Binary) or (op := "add" if value.op == "sub" else value.op) not in REDUCERS:
         return None
-    term = _term(value, store.target, op)
+    term = term_of(value, store.target, op)
     if term is None or any(load.buffer is store.buffer for load in loads(term, *store.indices)):
         return None
     if value.dtype == dtypes.BOOL and op in ("and", "or") and not _reads_plainly(term):
@@ -136,5 +150,13 @@ def spell_out_init(func: PrimFunc, name: str) -> PrimFunc:
 
 def spell_out_inits(func: PrimFunc) -> PrimFunc:
     for name in reversed([block.stmt.name for block in blocks(func) if block.stmt.init]):
+        func = spell_out_init(func, name)
+    return func
+
+
+def with_empty_inits(func: PrimFunc, buffer: Buffer) -> PrimFunc:
+    """The function with what an empty reduction writes to the buffer spelled out, for an analysis to see."""
+    writers = blocks(func, lambda stmt: buffer in stmt.stored)
+    for name in reversed([block.stmt.name for block in writers if block.stmt.init and may_be_empty(block.stmt)]):
         func = spell_out_init(func, name)
     return func

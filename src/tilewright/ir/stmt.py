@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from tilewright.errors import ArgumentError, Span
-from tilewright.ir.expr import TRUE, Binary, Buffer, Checked, Expr, Load, Select, Unary, Var
+from tilewright.ir.expr import TRUE, Binary, Buffer, Checked, Expr, Load, Select, Unary, Var, static
 
 Body: TypeAlias = "tuple[Stmt, ...]"
 LoopKind = Literal["serial", "parallel", "vectorized", "unroll", "thread_binding"]
@@ -255,6 +255,15 @@ class Block(Stmt):
     def writes(self) -> tuple[Buffer, ...]:
         stores = (stmt for stmt in walk(self.children) if isinstance(stmt, Store))
         return tuple(dict.fromkeys(store.buffer for store in stores if store.buffer not in self.keys))
+
+
+MAX_UNROLLED = 4096
+
+
+def unrolled_size(stmt: Stmt) -> int:
+    """The most copies of any one statement that unrolling makes."""
+    copies = (static(stmt.extent) or 1) if isinstance(stmt, For) and stmt.kind == "unroll" else 1
+    return copies * max(map(unrolled_size, stmt.children), default=1)
 
 
 def walk(body: Body) -> Iterator[Stmt]:

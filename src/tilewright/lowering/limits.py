@@ -7,16 +7,9 @@ import math
 from tilewright.errors import CompileError
 from tilewright.ir import dtypes
 from tilewright.ir.expr import static
-from tilewright.ir.stmt import Alloc, For, PrimFunc, Stmt, walk
+from tilewright.ir.stmt import MAX_UNROLLED, Alloc, PrimFunc, unrolled_size, walk
 
-MAX_UNROLLED = 4096
 MAX_BUFFER_BYTES = 64 << 30
-
-
-def unrolled_size(stmt: Stmt) -> int:
-    """The most copies of any one statement that unrolling makes."""
-    copies = (static(stmt.extent) or 1) if isinstance(stmt, For) and stmt.kind == "unroll" else 1
-    return copies * max(map(unrolled_size, stmt.children), default=1)
 
 
 def check_limits(func: PrimFunc) -> None:

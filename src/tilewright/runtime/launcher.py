@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from tilewright.errors import ArgumentError, ScratchError, Span
+from tilewright.errors import ArgumentError, ScratchError, Span, TilewrightError
 from tilewright.hardware import thread_count
 from tilewright.ir import dtypes, scalars
 from tilewright.ir.expr import Buffer, Var
@@ -20,6 +21,17 @@ def _role(func: PrimFunc, param: Buffer | Var) -> int:
     return int(param in func.outputs) if isinstance(param, Buffer) else 3 if dtypes.is_float(param.dtype) else 2
 
 
+@dataclass(frozen=True)
+class NativeKernel:
+    """A packed kernel's address, and what its `abi.Context` should hold."""
+
+    packed: int
+    parallel_for: int
+    scratch: int
+    threads: int
+    describe_failure: Callable[[int, int, int], str]
+
+
 class Launcher:
     """`fast(*arguments)` gives None, or a failure to pass to `recover`. `checks` holds (buffer, axis, line)."""
 
@@ -29,7 +41,8 @@ class Launcher:
         self.library = Library(code)
         self._host, self._func, self._checks = host, func, checks
         parameters = [(_role(func, param), abi.dl_type(param.dtype)) for param in func.params]
-        threads = thread_count()
+        threads = self._threads = thread_count()
+        self._symbol = symbol
         self.fast = host.entry(self.library, f"{symbol}_packed", parameters, threads, trusted=False)
         self._vouched = host.entry(self.library, f"{symbol}_packed", parameters, threads, trusted=True)
 
@@ -46,15 +59,20 @@ class Launcher:
                 wrap = scalars.fit(dtypes.INDEX)
                 if (failure := self._vouched(*(wrap(v) if isinstance(v, int) else v for v in usable))) is None:
                     return
-                self._raise(*failure)
-        self._raise(*failure)
+                raise self._error(*failure)
+        raise self._error(*failure)
 
-    def _raise(self, status: int, index: int, extent: int) -> None:
+    def _error(self, status: int, index: int, extent: int) -> TilewrightError:
         if status == abi.NO_SCRATCH:
-            raise ScratchError(f"`{self._func.name}` cannot allocate its local buffers at these sizes")
+            return ScratchError(f"`{self._func.name}` cannot allocate its local buffers at these sizes")
         if status == abi.BAD_ARGUMENT:
-            raise ArgumentError(
+            return ArgumentError(
                 f"the arguments of `{self._func.name}` cannot be laid out with the strides that it declares"
             )
         buffer, axis, span = self._checks[status - abi.FIRST_CHECK]
-        raise out_of_bounds(buffer, axis, index, extent, span)
+        return out_of_bounds(buffer, axis, index, extent, span)
+
+    def native(self) -> NativeKernel:
+        parallel_for, scratch = map(self._host.library.address, ("tw_parallel_for", "tw_scratch"))
+        packed = self.library.address(f"{self._symbol}_packed")
+        return NativeKernel(packed, parallel_for, scratch, self._threads, lambda *failure: str(self._error(*failure)))

@@ -59,7 +59,7 @@ class Host:
     """The process's one pool and Python entry, from the object code of `codegen.host`."""
 
     def __init__(self, code: bytes) -> None:
-        self._library = library = Library(code)
+        self.library = library = Library(code)
         # Workers run this code until the process ends, so it must outlive the interpreter's shutdown.
         _keep_forever(self)
         self._method = _MethodDef(b"kernel", library.address("tw_entry"), _METH_FASTCALL, None)

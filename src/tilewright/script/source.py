@@ -170,11 +170,11 @@ def parse_expression(text: str, names: Mapping[str, Expr]) -> Expr:
         return expression(evaluate(node))
 
 
-def parse_index_map(text: str) -> IndexMap:
+def parse_index_map(text: str, sizes: Mapping[str, Expr]) -> IndexMap:
     source, node, evaluate = _standalone(text)
     if not isinstance(node, ast.Lambda):
         raise ScriptError("expected an index map such as `lambda i, j: (j, i)`", source.span(1))
     inputs = tuple(Var(argument.arg) for argument in node.args.args)
-    evaluate.names.update({var.name: var for var in inputs})
+    evaluate.names.update({**sizes, **{var.name: var for var in inputs}})
     with _reading(source.span(1)):
         return IndexMap(inputs, tuple(map(index, evaluate(node.body))))

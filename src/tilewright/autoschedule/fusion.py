@@ -1,0 +1,90 @@
+"""Rules that decide which blocks share loops."""
+
+from __future__ import annotations
+
+from tilewright.analysis.accesses import accesses
+from tilewright.analysis.dependence import carried
+from tilewright.autoschedule.contraction import is_contraction, wants_tiles
+from tilewright.autoschedule.planner import Planner, cost_of
+from tilewright.ir.cursor import Cursor, blocks, loops
+from tilewright.ir.reduction import single_store
+from tilewright.ir.stmt import Block, For, subexpressions, variables
+from tilewright.schedule.common import outermost, own_nest, plain_nest, require, without_allocs
+
+_LARGEST_INLINED = 160
+
+
+def separate_reductions(planner: Planner) -> None:
+    """Give a reduction that wants register tiles a nest of its own, however its plain loops were written."""
+    for name in planner.open_blocks():
+        if planner.is_open(name) and wants_tiles(planner, planner.block(name)):
+            planner.attempt(_separate, planner, name)
+
+
+def _separate(planner: Planner, name: str) -> None:
+    top = outermost(planner.block(name))
+    for member in [block.stmt.name for block in blocks(top) if not block.scope]:
+        while (crowded := _crowded_loop(planner.block(member))) and planner.attempt(
+            planner.sch.fission, planner.handle(crowded), _cut(crowded, member)
+        ):
+            pass
+    block = planner.block(name)
+    plain_nest(block)
+    earlier = [a.block_name for a in accesses(block.func, block.stmt.stored) if a.path < block.path]
+    if not block.stmt.init and earlier and earlier[-1]:
+        planner.attempt(planner.sch.compose_reduction, earlier[-1], name)
+
+
+def _crowded_loop(block: Cursor[Block]) -> Cursor[For] | None:
+    return next((loop for loop in reversed(block.scope_loops) if len(without_allocs(loop.stmt.body)) > 1), None)
+
+
+def _cut(loop: Cursor[For], name: str) -> int:
+    return next(n for n, stmt in enumerate(without_allocs(loop.stmt.body)) if name in stmt.keys) or 1
+
+
+def inline_producers(planner: Planner) -> None:
+    """Inline an elementwise block where that repeats little or no arithmetic."""
+    inlined = 0
+    for name in planner.open_blocks():
+        block = planner.block(name)
+        store = single_store(block.stmt.body)
+        if store is None or block.stmt.axes_of("reduce") or store.buffer in block.func.buffers:
+            continue
+        if (
+            own_nest(block).stmt is not outermost(block).stmt
+            or sum(1 for _ in subexpressions(store.value)) > _LARGEST_INLINED
+        ):
+            continue
+        reads = [access for access in accesses(block.func, {store.buffer}) if not access.is_write]
+        readers = {read.context.block for read in reads}
+        if any(reader is None or reader.name in planner.done or is_contraction(reader) for reader in readers):
+            continue
+        # A reader repeats the work if it has a loop that the element does not depend on.
+        repeats = sum(
+            4 if {var for var, _ in read.context.loops} - variables(*read.indices) else 1
+            for read in {(r.block_name, r.indices): r for r in reads}.values()
+        )
+        if (repeats - 1) * cost_of(store.value) <= 2:
+            inlined += planner.attempt(planner.sch.compute_inline, name)
+    if inlined:
+        planner.notes.append(f"inlined {inlined} elementwise block{'s' * (inlined > 1)}")
+
+
+def merge_rows(planner: Planner, first: Cursor[For], second: Cursor[For]) -> None:
+    """Merge two nests from the outside in, for as long as the merged loop's iterations stay independent."""
+    require(
+        first.stmt.extent == second.stmt.extent and not first.stmt.buffers.isdisjoint(second.stmt.buffers), "unrelated"
+    )
+    require(bool(loops(first)) == bool(loops(second)) or not _is_elementwise(first, second), "unlike")
+    keys = second.stmt.keys
+    merged = planner.loop(planner.sch.merge(planner.handle(first), planner.handle(second)))
+    require(not carried(merged), "the merged loop would not be parallel")
+    inner = [child for child in merged.children() if isinstance(child.stmt, For)]
+    for a, b in zip(inner, inner[1:], strict=False):
+        if keys.isdisjoint(a.stmt.keys) and not keys.isdisjoint(b.stmt.keys):
+            planner.attempt(merge_rows, planner, a, b)
+
+
+def _is_elementwise(first: Cursor[For], second: Cursor[For]) -> bool:
+    return first.stmt.stored.isdisjoint(second.stmt.loaded)

@@ -1,0 +1,146 @@
+"""What the rules share: the schedule being built, the machine, and ways to look at loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilewright.analysis.accesses import accesses
+from tilewright.analysis.linear import linear
+from tilewright.autoschedule.knobs import Knobs
+from tilewright.errors import ScheduleError
+from tilewright.hardware import CpuTarget
+from tilewright.ir import dtypes
+from tilewright.ir.cursor import Cursor, blocks, find, find_block, find_loop
+from tilewright.ir.expr import Binary, Buffer, Const, Expr, Unary, Var
+from tilewright.ir.interpreter import evaluate
+from tilewright.ir.stmt import Block, For, Stmt, subexpressions, variables, walk
+from tilewright.schedule import Schedule
+from tilewright.schedule.common import own_nest
+from tilewright.schedule.trace import LoopHandle
+
+Pattern = Literal["fixed", "contiguous", "scattered"]
+ASSUMED_SIZE = 1024
+_COSTS = dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow"), 16) | dict.fromkeys(
+    ("div", "sqrt", "rsqrt"), 6
+)
+
+
+def pattern(indices: Sequence[Expr], var: Var) -> Pattern:
+    """How an access moves through a row-major buffer as a variable counts."""
+    using = [axis for axis, index in enumerate(indices) if var in variables(index)]
+    if not using:
+        return "fixed"
+    own, _ = linear(indices[using[0]]).split(lambda atom: var in variables(atom))
+    ((atom, step), *others) = own.terms.items() or [(var, 0)]
+    slow = (
+        isinstance(atom, Binary) and atom.op == "floordiv" and isinstance(atom.b, Const) and var in linear(atom.a).terms
+    )
+    near = not others and abs(step) <= 2 and (atom is var or slow)
+    return "contiguous" if near and all(index == Const(0) for index in indices[using[0] + 1 :]) else "scattered"
+
+
+def cost_of(*exprs: Expr) -> int:
+    """About how many vector instructions the expressions take, not counting index arithmetic."""
+    operations = (
+        node for node in subexpressions(*exprs) if isinstance(node, Binary | Unary) and node.dtype != dtypes.INDEX
+    )
+    return sum(_COSTS.get(node.op, 1) for node in operations)
+
+
+@dataclass
+class Planner:
+    sch: Schedule
+    cpu: CpuTarget
+    threads: int
+    knobs: Knobs
+    notes: list[str] = field(default_factory=list)
+    done: set[str] = field(default_factory=set)
+    """The blocks that no further rule should touch."""
+    assumed: dict[str, dict[Var, int]] = field(default_factory=dict)
+    """For each block of a size variant, the sizes to plan for."""
+    refusal: str = ""
+
+    def attempt(self, step: Callable[..., object], *arguments: object) -> bool:
+        """Take a step, or leave everything as it was and keep the reason."""
+        noted, done = len(self.notes), set(self.done)
+        try:
+            with self.sch.transaction():
+                step(*arguments)
+        except ScheduleError as error:
+            self.refusal, self.done = error.message, done
+            del self.notes[noted:]
+            return False
+        return True
+
+    def leave_scheduled_nests(self) -> None:
+        for stmt in self.sch.func.body:
+            inner = list(walk((stmt,)))
+            if any(isinstance(each, For) and (each.kind != "serial" or each.annotations) for each in inner):
+                self.done.update(names := [each.name for each in inner if isinstance(each, Block)])
+                self.notes.append(f"{listed(names)}: kept as written, because the loops already have a schedule")
+
+    def block(self, name: str) -> Cursor[Block]:
+        return find_block(self.sch.func, name)
+
+    def loop(self, handle: LoopHandle) -> Cursor[For]:
+        assert isinstance(handle.var, Var)
+        return find_loop(self.sch.func, handle.var)
+
+    def is_open(self, name: str) -> bool:
+        return name not in self.done and find(self.sch.func, name) is not None
+
+    def open_blocks(self) -> list[str]:
+        return [
+            block.stmt.name for block in blocks(self.sch.func) if block.stmt.name not in self.done and not block.scope
+        ]
+
+    def handle(self, loop: Cursor[For]) -> LoopHandle:
+        """A handle that the trace knows, found through a block inside the loop."""
+        inner = [block for block in blocks(loop) if any(each.stmt is loop.stmt for each in block.scope_loops)]
+        if not inner:
+            raise ScheduleError(f"loop `{loop.stmt.var.name}` holds no block")
+        handles = self.sch.get_loops(inner[0].stmt.name)
+        return next(handle for handle in handles if handle.var is loop.stmt.var)
+
+    def own_loops(self, name: str) -> list[LoopHandle]:
+        """The loops that hold nothing but this block."""
+        block = self.block(name)
+        count = len(block.path) - len(own_nest(block).path)
+        return self.sch.get_loops(name)[-count:] if count else []
+
+    def size(self, extent: Expr, name: str = "") -> int:
+        """An extent, or a guess at it."""
+        known = self.assumed.get(name, {})
+        return max(int(evaluate(extent, {var: known.get(var, ASSUMED_SIZE) for var in variables(extent)})), 0)
+
+    def extent(self, handle: LoopHandle) -> int:
+        return self.size(self.loop(handle).stmt.extent)
+
+    def lanes(self, buffers: Iterable[Buffer]) -> int:
+        return self.cpu.lanes(max([4, *(dtypes.BYTES[buffer.dtype] for buffer in buffers)]))
+
+    def work(self, stmt: Stmt) -> int:
+        """About how many scalar operations a statement takes."""
+        inner = sum(map(self.work, stmt.children)) + (0 if stmt.children else 2 + cost_of(*stmt.exprs))
+        return inner * self.size(stmt.extent) if isinstance(stmt, For) else inner
+
+    def patterns(self, root: Cursor[Stmt], var: Var) -> list[tuple[Pattern, bool]]:
+        """Each distinct access's pattern along a loop, and whether it is a write."""
+        found = dict.fromkeys((a.buffer, a.indices, a.is_write) for a in accesses(root))
+        return [(pattern(indices, var), is_write) for _, indices, is_write in found]
+
+    def run_in_parallel(self, loops: Sequence[LoopHandle]) -> None:
+        """Run the outermost of some perfectly nested loops on all threads, fused until there are enough pieces."""
+        count = next((n for n in range(1, len(loops)) if self._is_plenty(loops[:n])), len(loops))
+        self.sch.parallel(self.sch.fuse(*loops[:count]) if count > 1 else loops[0])
+
+    def _is_plenty(self, loops: Sequence[LoopHandle]) -> bool:
+        extents = [self.loop(loop).stmt.extent for loop in loops]
+        return math.prod(extent.value if isinstance(extent, Const) else 1 for extent in extents) >= 16 * self.threads
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -1,0 +1,69 @@
+"""Primitives that say how a loop runs, and the check that keeps those promises true through later rewrites."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.analysis.allocation import place_all
+from tilewright.analysis.safety import broken_promise
+from tilewright.errors import ScheduleError
+from tilewright.ir.cursor import Cursor, find_loop, loops
+from tilewright.ir.expr import static
+from tilewright.ir.stmt import MAX_UNROLLED, Attribute, Block, For, LoopKind, PrimFunc, unrolled_size, walk
+from tilewright.schedule.common import require
+
+THREAD_AXES = tuple(f"{kind}.{axis}" for kind in ("blockIdx", "threadIdx", "vthread") for axis in "xyz")
+_MANNERS = {"parallel": "in parallel", "vectorized": "in vector lanes", "thread_binding": "on threads"}
+
+
+def set_kind(loop: Cursor[For], kind: LoopKind, thread: str | None = None) -> PrimFunc:
+    stmt = loop.stmt
+    require(
+        thread is None or thread in THREAD_AXES,
+        f"unknown thread axis {thread!r}; expected one of {', '.join(THREAD_AXES)}",
+    )
+    require("tensorize" not in stmt.annotations, f"loop `{stmt.var.name}` is tensorized", stmt)
+    require(
+        kind != "unroll" or static(stmt.extent) is not None,
+        f"its extent {stmt.extent} is not a constant",
+        stmt,
+        "Split it, and unroll the inner part.",
+    )
+    return loop.replace(replace(stmt, kind=kind, thread=thread))
+
+
+def keep_promises(old: PrimFunc, new: PrimFunc) -> PrimFunc:
+    """Check the parallel, vectorized and unrolled loops that a rewrite touched, making buffers private where needed."""
+    kept = set(new.body).intersection(old.body)
+    changed = tuple(stmt for stmt in new.body if stmt not in kept)
+    for stmt in changed:
+        copies = unrolled_size(stmt)
+        require(
+            copies <= MAX_UNROLLED,
+            f"unrolling would make {copies:,} copies of a statement; the limit is {MAX_UNROLLED:,}",
+            stmt,
+        )
+    if not any(isinstance(stmt, For) and stmt.kind in _MANNERS for stmt in walk(changed)):
+        return new
+    known = kept.union(walk(tuple(stmt for stmt in old.body if stmt not in kept)))
+    for var in [loop.stmt.var for loop in loops(new, lambda stmt: stmt not in known) if loop.stmt.kind in _MANNERS]:
+        if broken_promise(loop := find_loop(new, var)):
+            new = place_all(new, loop.stmt.stored)
+            if dependence := broken_promise(find_loop(new, var)):
+                hint = f"Use rfactor({var.name}) to give each thread a partial result." if dependence.commutes else None
+                raise ScheduleError(
+                    f"cannot run loop `{var.name}` {_MANNERS[loop.stmt.kind]}: {dependence}.",
+                    dependence.write.span,
+                    hint,
+                )
+    return new
+
+
+def annotate(target: Cursor[For] | Cursor[Block], key: str, value: Attribute | None) -> PrimFunc:
+    """Set an annotation, or with None remove it."""
+    annotations = dict(target.stmt.annotations)
+    if value is None:
+        require(annotations.pop(key, None) is not None, f"it has no annotation {key!r}", target.stmt)
+    else:
+        annotations[key] = value
+    return target.replace(replace(target.stmt, annotations=annotations))

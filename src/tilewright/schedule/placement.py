@@ -1,0 +1,352 @@
+"""Primitives that move a block: into its consumers' loops, into its producer's, or into another block's body."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.analysis.accesses import Access, accesses, context_at, instances
+from tilewright.analysis.allocation import place_all
+from tilewright.analysis.dependence import Dependence, candidates, is_injective, is_subset, meets, runs_before
+from tilewright.analysis.inverse import invert, is_image
+from tilewright.analysis.linear import simplify
+from tilewright.analysis.regions import Range, span_of
+from tilewright.analysis.sets import Query, both, either, proves, same
+from tilewright.errors import ScheduleError
+from tilewright.ir.cursor import Cursor, find, find_block, find_loop
+from tilewright.ir.expr import TRUE, Buffer, Expr, Load, Var, all_of, conjuncts
+from tilewright.ir.reduction import as_update, reduction_loops
+from tilewright.ir.rewrite import map_body, map_expr, substitute, with_exprs
+from tilewright.ir.stmt import Block, For, PrimFunc, Stmt, Store, loads, variables, walk
+from tilewright.schedule.common import (
+    extents_of,
+    init_value,
+    loops_over,
+    only_store,
+    own_nest,
+    require,
+    require_any_order,
+    require_axes_in_range,
+    require_in_scope,
+    visible,
+)
+
+
+def _require_same_order(old: Cursor[Block], new: Cursor[Block], buffers: frozenset[Buffer], shared: int) -> None:
+    """Each instance of a moved block must stay on the same side of every access that it conflicts with."""
+    before, after = accesses(old.func, buffers), accesses(new.func, buffers)
+    twins: dict[Access, Access] = {}
+    for is_moved in (True, False):
+        sides = [[a for a in found if a.is_under(block) == is_moved] for found, block in ((before, old), (after, new))]
+        twins.update(zip(*sides, strict=True))
+    axes = list(old.stmt.bindings)
+    for pair in candidates([a for a in before if a.is_under(old)], [a for a in before if not a.is_under(old)]):
+        a, b, moved, stayed = pair.first, pair.second, twins[pair.first], twins[pair.second]
+        if pair.commutes or a.context.shared_loops(b.context) < shared:
+            continue
+        query = Query(shared)
+        was, now, other = (query.point(access.context) for access in (a, moved, b))
+        swapped = either(
+            [
+                both([runs_before(a, was, b, other), runs_before(stayed, other, moved, now)]),
+                both([runs_before(b, other, a, was), runs_before(moved, now, stayed, other)]),
+            ]
+        )
+        instance = same(was.terms(map(a.context.expand, axes)), now.terms(map(moved.context.expand, axes)))
+        if query.possible(instance, same(was.terms(a.indices), other.terms(b.indices)), swapped):
+            verb = "written" if b.is_write else "read"
+            raise ScheduleError(
+                f"`{a.element}` would change order with `{b.element}`, {verb} by block `{b.block_name}`", b.span
+            )
+
+
+def _shared_loops(old: Cursor[Block], new: Cursor[Block]) -> int:
+    return instances(old).shared_loops(instances(new))
+
+
+def _runs_within(inner: Cursor[Block], outer: Cursor[Block], shared: int) -> bool:
+    axes = list(inner.stmt.bindings)
+    return is_subset((instances(inner), axes), (instances(outer), axes), shared)
+
+
+def checked_move(old: Cursor[Block], func: PrimFunc) -> PrimFunc:
+    """Check that a block, moved within `func`, runs each of its instances once and in an order that changes nothing."""
+    stmt = old.stmt
+    func = place_all(func, stmt.buffers, sink=False)
+    new = find_block(func, stmt.name)
+    require_in_scope(new)
+    require_any_order(old)
+    require_any_order(new)
+    shared, axes = _shared_loops(old, new), list(stmt.bindings)
+    once = all(is_injective(instances(each), axes, shared) for each in (old, new))
+    require(
+        once,
+        f"block `{stmt.name}` would run more than once for an element",
+        stmt,
+        "Choose a loop outside the reduction loops.",
+    )
+    complete = _runs_within(old, new, shared) and _runs_within(new, old, shared)
+    require(complete, f"block `{stmt.name}` might not cover the same elements there", stmt)
+    _require_same_order(old, new, stmt.buffers, shared)
+    return func
+
+
+def _move(block: Cursor[Block], loop: Cursor[For], nest: Stmt, low: int, high: int, index: int) -> PrimFunc:
+    """Put the nest in the loop's body, between positions `low` and `high`, and take the block's old nest out."""
+    position = {-1: high, -2: low}.get(index, index)
+    require(
+        low <= position <= high,
+        f"it must go after its producers and before its consumers, at an index from {low} to {high}",
+        block.stmt,
+    )
+    old = own_nest(block)
+    position -= old.parent is not None and old.parent.stmt is loop.stmt and old.index < position
+    target = find_loop(old.replace(), loop.stmt.var)
+    body = target.stmt.body
+    return target.replace(replace(target.stmt, body=(*body[:position], nest, *body[position:])))
+
+
+def _require_same_scope(block: Cursor[Block], loop: Cursor[For]) -> None:
+    scopes = [each.scope.stmt if each.scope else None for each in (block, loop)]
+    require(scopes[0] is scopes[1], "the loop and the block are not within the same enclosing block", block.stmt)
+    require(not own_nest(block).contains(loop), f"loop `{loop.stmt.var.name}` is one of the block's own", block.stmt)
+    require(not loads(block.stmt.predicate), f"the predicate of `{block.stmt.name}` reads memory", block.stmt)
+
+
+def _pure_producer(block: Cursor[Block]) -> tuple[Store, list[Access]]:
+    """The store of a block that alone defines a local buffer, and the reads of that buffer elsewhere."""
+    stmt, store = block.stmt, only_store(block.stmt)
+    buffer = store.buffer
+    require(
+        buffer not in block.func.buffers,
+        f"block `{stmt.name}` writes the output `{buffer.name}`",
+        stmt,
+        "Use cache_write, or reverse_compute_at.",
+    )
+    others = [access for access in accesses(block.func, {buffer}) if not access.is_under(block)]
+    for access in others:
+        require(not access.is_write, f"block `{access.block_name}` also writes `{buffer.name}`", access.stmt)
+        require(
+            access.path > block.path,
+            f"block `{access.block_name}` reads `{buffer.name}` before it is written",
+            access.stmt,
+        )
+    start = init_value(stmt)
+    if start is None:
+        require(buffer not in stmt.loaded, f"block `{stmt.name}` reads what it writes, and has no init", stmt)
+    else:
+        require(
+            as_update(store) and all(load.buffer is not buffer for load in loads(start)),
+            f"block `{stmt.name}` is not a plain reduction",
+            stmt,
+        )
+    return store, others
+
+
+def _solve(block: Block, store: Store, element: tuple[Expr, ...]) -> dict[Var, Expr]:
+    """The axes at which the block writes an element."""
+    axes = block.axes_of("spatial") if block.init else block.axes
+    solution = invert(extents_of(axes), store.indices, element)
+    require(solution is not None, f"`{store.target}` does not tell the axes of block `{block.name}`", store)
+    return solution or {}
+
+
+def compute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool, index: int) -> PrimFunc:
+    stmt, depth, level = block.stmt, len(loop.loops) + 1, len(loop.path)
+    _require_same_scope(block, loop)
+    store, reads = _pure_producer(block)
+    require(reads, f"nothing reads `{store.buffer.name}`", stmt)
+    for read in reads:
+        require(
+            read.is_under(loop),
+            f"block `{read.block_name}` reads `{store.buffer.name}` outside loop `{loop.stmt.var.name}`",
+            read.stmt,
+        )
+    require_axes_in_range(block)
+    if stmt.init:
+        start = min([own_nest(block), *reduction_loops(block)], key=lambda each: len(each.path))
+        require(not any(read.is_under(start) for read in reads), "its partial results are read", stmt)
+        require(
+            is_injective(instances(block), list(stmt.bindings), len(start.loops)),
+            "it repeats steps of its reduction",
+            stmt,
+        )
+        require_any_order(block)
+    solutions = [(read.context, _solve(stmt, store, read.indices)) for read in reads]
+    ranges = {
+        axis.var: span_of([(context, found[axis.var]) for context, found in solutions], depth, axis.extent)
+        for axis in stmt.axes
+        if axis.var in solutions[0][1]
+    }
+    nest = loops_over(stmt, ranges, context_at(loop).inside(loop.stmt), keep_units=keep_units)
+    inputs = stmt.loaded - {store.buffer}
+    low = max((n + 1 for n, each in enumerate(loop.stmt.body) if not each.stored.isdisjoint(inputs)), default=0)
+    func = place_all(
+        _move(block, loop, nest, low, min(read.path[level][1] for read in reads), index), stmt.buffers, sink=False
+    )
+    new = find_block(func, stmt.name)
+    require_in_scope(own_nest(new))
+    shared = _shared_loops(block, new)
+    require(
+        _runs_within(new, block, shared),
+        f"block `{stmt.name}` would compute elements there that it does not compute now",
+        stmt,
+    )
+    _require_same_order(block, new, inputs, shared)
+    return place_all(func, stmt.buffers)
+
+
+def reverse_compute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool, index: int) -> PrimFunc:
+    stmt, depth, level = block.stmt, len(loop.loops) + 1, len(loop.path)
+    _require_same_scope(block, loop)
+    writes = [a for a in accesses(loop, stmt.loaded) if a.is_write and not a.is_under(block) and a.path < block.path]
+    require(writes, f"nothing in loop `{loop.stmt.var.name}` produces what block `{stmt.name}` reads", stmt)
+    ranges: dict[Var, Range] = {}
+    for load in dict.fromkeys(load for each in walk(stmt.children) for load in loads(*each.exprs)):
+        used = variables(*load.indices)
+        extents = extents_of(axis for axis in stmt.axes if axis.var in used)
+        produced = (
+            [write for write in writes if write.buffer is load.buffer]
+            if used <= extents.keys() | block.func.constants
+            else []
+        )
+        solutions = [(write.context, invert(extents, load.indices, write.indices)) for write in produced]
+        if produced and all(found is not None for _, found in solutions):
+            for var, extent in extents.items():
+                span = span_of([(context, (found or {})[var]) for context, found in solutions], depth, extent)
+                ranges[var] = span if var not in ranges or ranges[var].extent == extent else ranges[var]
+    nest = loops_over(stmt, ranges, context_at(loop).inside(loop.stmt), keep_units=keep_units)
+    low = max(write.path[level][1] for write in writes) + 1
+    later = (
+        n
+        for n, each in enumerate(loop.stmt.body)
+        if n >= low and stmt.name not in each.keys and each.loaded & stmt.stored
+    )
+    func = checked_move(block, _move(block, loop, nest, low, next(later, len(loop.stmt.body)), index))
+    require_in_scope(own_nest(find_block(func, stmt.name)))
+    return place_all(func, stmt.buffers)
+
+
+def _without_block(func: PrimFunc, name: str, buffer: Buffer) -> PrimFunc:
+    """Remove a block's nest, and the allocation of the buffer that it made dead."""
+    func = own_nest(find_block(func, name)).replace()
+    alloc = find(func, buffer)
+    return alloc.replace() if alloc else func
+
+
+def compute_inline(block: Cursor[Block]) -> PrimFunc:
+    stmt = block.stmt
+    require(not stmt.init and not stmt.axes_of("reduce"), f"block `{stmt.name}` is a reduction", stmt)
+    store, _ = _pure_producer(block)
+    require_axes_in_range(block)
+    alloc = find(block.func, store.buffer)
+    assert alloc
+    known = visible(alloc).union(stmt.bindings)
+    require(
+        variables(*store.exprs) <= known, f"block `{stmt.name}` uses a variable that its consumers cannot see", stmt
+    )
+    depth, inputs = len(alloc.loops), frozenset(load.buffer for load in loads(store.value))
+    found = accesses(block.func, inputs)
+    for pair in candidates([a for a in found if a.is_under(block)], [a for a in found if a.is_write]):
+        inside = pair.first.context.shared_loops(pair.second.context) >= depth
+        if inside and _may_overwrite(pair, depth):
+            raise ScheduleError(
+                f"its input `{pair.first.element}` is overwritten later, by block `{pair.second.block_name}`",
+                pair.second.span,
+            )
+    _solve(stmt, store, store.indices)
+
+    def inlined(node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.buffer is not store.buffer:
+            return node
+        return substitute(
+            store.value, {var: simplify(value) for var, value in _solve(stmt, store, node.indices).items()}
+        )
+
+    func = _without_block(block.func, stmt.name, store.buffer)
+    body = map_body(
+        func.body,
+        lambda each: with_exprs(each, lambda e: map_expr(e, inlined)),
+        lambda each: store.buffer in each.loaded,
+    )
+    return place_all(replace(func, body=body), inputs, sink=False)
+
+
+def _may_overwrite(pair: Dependence, depth: int) -> bool:
+    return meets(pair, depth, lambda a, b: runs_before(pair.first, a, pair.second, b))
+
+
+def element_read(consumer: Block, buffer: Buffer) -> Load:
+    """The one element of a buffer that each instance of a block reads."""
+    elements = {load for load in loads(*only_store(consumer).exprs) if load.buffer is buffer}
+    require(len(elements) == 1, f"block `{consumer.name}` must read one element of `{buffer.name}` at a time", consumer)
+    return elements.pop()
+
+
+def follow(producer: Cursor[Block], consumer: Cursor[Block], when: Expr = TRUE) -> PrimFunc:
+    """Move a consumer to just after the producer, to run on the element that it has written. `when` is on its axes."""
+    made, stmt = only_store(producer.stmt), consumer.stmt
+    element, extents = element_read(stmt, made.buffer), extents_of(stmt.axes)
+    written = [substitute(index, producer.stmt.bindings) for index in made.indices]
+    solution = invert(extents, element.indices, written)
+    require(
+        solution is not None and not loads(*written),
+        f"block `{stmt.name}` does not read each element of `{made.buffer.name}` once",
+        stmt,
+    )
+    assert solution is not None
+    require(
+        not loads(stmt.predicate, producer.stmt.predicate) and not own_nest(consumer).contains(producer),
+        f"block `{stmt.name}` cannot leave its place",
+        stmt,
+    )
+    context = instances(producer)
+    image = conjuncts(is_image(extents, element.indices, written, solution))
+    predicate = all_of(
+        [
+            producer.stmt.predicate,
+            substitute(when, producer.stmt.bindings),
+            *(t for t in image if not proves(context, t)),
+        ]
+    )
+    moved = replace(
+        stmt, axes=tuple(replace(axis, value=simplify(solution[axis.var])) for axis in stmt.axes), predicate=predicate
+    )
+    target = find_block(own_nest(consumer).replace(), producer.stmt.name)
+    return checked_move(consumer, target.replace(target.stmt, moved))
+
+
+def reverse_compute_inline(block: Cursor[Block]) -> PrimFunc:
+    stmt, store = block.stmt, only_store(block.stmt)
+    require(not stmt.init and not stmt.axes_of("reduce"), f"block `{stmt.name}` is a reduction", stmt)
+    earlier = [a for a in accesses(block.func, stmt.loaded) if a.is_write and a.path < block.path]
+    names = {a.block_name for a in earlier}
+    require(
+        len(names) == 1 and None not in names,
+        f"block `{stmt.name}` must have exactly one producer, but has {len(names)}",
+        stmt,
+    )
+    producer = find_block(block.func, str(names.pop()))
+    source = producer.stmt
+    require(
+        not source.init and not source.axes_of("reduce"),
+        f"its producer `{source.name}` is a reduction",
+        source,
+        "Use fuse_reduction_epilogue, or reverse_compute_at.",
+    )
+    made, reads = _pure_producer(producer)
+    for read in reads:
+        require(read.is_under(block), f"block `{read.block_name}` also reads `{made.buffer.name}`", read.stmt)
+    require_any_order(producer)
+    func = follow(producer, block)
+    moved, element = find_block(func, stmt.name), element_read(stmt, made.buffer)
+    axes = invert(extents_of(stmt.axes), element.indices, made.indices) or {}
+    values = {var: simplify(value) for var, value in axes.items()}
+    fused = with_exprs(
+        store, lambda e: substitute(map_expr(e, lambda node: made.value if node == element else node), values)
+    )
+    func = find_block(func, source.name).replace(
+        replace(source, body=(fused,), predicate=moved.stmt.predicate, read_order=())
+    )
+    func = find_block(func, stmt.name).replace()
+    alloc = find(func, made.buffer)
+    return alloc.replace() if alloc else func

@@ -1,0 +1,290 @@
+"""Primitives that put a buffer between a block and what it reads or writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.analysis.accesses import accesses, context_at, guards, instances
+from tilewright.analysis.dependence import is_injective, is_subset, is_written_first
+from tilewright.analysis.intervals import interval
+from tilewright.analysis.inverse import box_context
+from tilewright.analysis.regions import box
+from tilewright.analysis.safety import in_range
+from tilewright.analysis.sets import proves
+from tilewright.ir import dtypes
+from tilewright.ir.cursor import Cursor, blocks, find_block
+from tilewright.ir.expr import Buffer, Expr, Load, Unary, Var, all_of, cast
+from tilewright.ir.index_map import IndexMap
+from tilewright.ir.reduction import as_update, may_be_empty, reduction_loops, with_empty_inits
+from tilewright.ir.rewrite import map_body, map_expr, redirect, with_exprs
+from tilewright.ir.stmt import Alloc, Block, PrimFunc, Stmt, Store, loads, operands, variables, walk
+from tilewright.schedule.common import (
+    Namer,
+    copy_nest,
+    extents_of,
+    new_nest,
+    only_store,
+    outermost,
+    require,
+    require_axes_in_range,
+)
+from tilewright.schedule.layouts import mapped_shape
+
+
+def _enclosing(block: Cursor[Block]) -> list[Cursor[Stmt]]:
+    """The block and the loops around it in its scope, outermost first."""
+    return [*block.scope_loops, block]
+
+
+def _like(buffer: Buffer, name: Namer, scope: str) -> Buffer:
+    return Buffer(name(f"{buffer.name}_{scope}"), buffer.shape, buffer.dtype, scope)
+
+
+def _redirect_in(func: PrimFunc, names: Sequence[str], old: Buffer, new: Buffer) -> PrimFunc:
+    for name in names:
+        block = find_block(func, name)
+        func = block.replace(*redirect((block.stmt,), old, new))
+    return func
+
+
+def _around(func: PrimFunc, name: str, level: int) -> Cursor[Stmt]:
+    block = find_block(func, name)
+    return (*block.ancestors, block)[level - 1]
+
+
+def cache_read(
+    block: Cursor[Block], buffer: Buffer, scope: str, consumers: Sequence[Cursor[Block]], name: Namer
+) -> tuple[PrimFunc, str]:
+    top = next(
+        (each for each in _enclosing(block) if buffer not in each.stmt.stored and buffer not in each.stmt.keys), None
+    )
+    require(top, f"block `{block.stmt.name}` also writes `{buffer.name}`", block.stmt, "Use cache_write.")
+    assert top
+    # The copy serves the run of statements around the block in which the buffer does not change.
+    first = last = top.index
+    siblings = top.siblings
+    while last + 1 < len(siblings) and buffer not in siblings[last + 1].stored:
+        last += 1
+    while first and buffer not in siblings[first - 1].stored and buffer not in siblings[first - 1].keys:
+        first -= 1
+    run = [top.sibling(n) for n in range(first, last + 1) if buffer in siblings[n].loaded]
+    if not consumers:
+        inner = [
+            each
+            for cursor in run
+            for each in (cursor, *blocks(cursor))
+            if isinstance(each.stmt, Block) and buffer in each.stmt.loaded
+        ]
+        consumers = [
+            each
+            for each in inner
+            if not any(o is not each and o.contains(each) for o in inner) and each.path >= top.path
+        ]  # type: ignore[misc]
+    for consumer in consumers:
+        served = buffer in consumer.stmt.loaded and any(cursor.contains(consumer) for cursor in run)
+        require(
+            served, f"block `{consumer.stmt.name}` does not read the same contents of `{buffer.name}`", consumer.stmt
+        )
+    start = min(consumers, key=lambda each: each.path)
+    cache, at = _like(buffer, name, scope), _around(block.func, start.stmt.name, len(top.path))
+    reads = [access for consumer in consumers for access in accesses(consumer, {buffer})]
+    copy = copy_nest(cache.name, cache, buffer, box(reads, len(at.loops)), at)
+    func = _redirect_in(block.func, [each.stmt.name for each in consumers], buffer, cache)
+    at = _around(func, start.stmt.name, len(top.path))
+    return at.replace(Alloc(cache, span=block.stmt.span), copy, at.stmt), cache.name
+
+
+def cache_write(
+    block: Cursor[Block], buffer: Buffer, scope: str, consumers: Sequence[Cursor[Block]], name: Namer
+) -> tuple[PrimFunc, str]:
+    stmt = block.stmt
+    others = [access for access in accesses(block.func, {buffer}) if not access.is_under(block)]
+    top = next(
+        each for each in _enclosing(block) if buffer not in each.stmt.keys and not any(a.is_under(each) for a in others)
+    )
+    whole_reduction = not (stmt.init and may_be_empty(stmt)) or all(
+        top.contains(loop) for loop in reduction_loops(block)
+    )
+    require(whole_reduction, f"another block uses `{buffer.name}` inside the reduction", stmt)
+    cache, depth = _like(buffer, name, scope), len(top.loops)
+    ranges = box(accesses(block, {buffer}), depth)
+    back = copy_nest(cache.name, buffer, cache, ranges, top)
+    for consumer in consumers:
+        later = (
+            consumer.path[: len(top.path) - 1] == top.path[:-1]
+            and consumer.path > top.path
+            and not top.contains(consumer)
+        )
+        passed = top.siblings[top.index + 1 : consumer.path[len(top.path) - 1][1] + 1] if later else ()
+        fresh = (
+            later
+            and consumer.path[len(top.path) - 1][0] == top.branch
+            and not any(buffer in each.stored for each in passed)
+        )
+        require(fresh, f"block `{consumer.stmt.name}` does not read what `{stmt.name}` wrote", consumer.stmt)
+    func = _redirect_in(block.func, [stmt.name, *(each.stmt.name for each in consumers)], buffer, cache)
+    at, alloc = _around(func, stmt.name, len(top.path)), Alloc(cache, span=stmt.span)
+    func = at.replace(alloc, at.stmt, back)
+    found = accesses(with_empty_inits(func, cache), {cache})
+    writes = [access for access in found if access.is_write]
+    exposed = [access for access in found if not access.is_write and not is_written_first(access, writes, depth)]
+    if not exposed:
+        return func, cache.name
+    # The block keeps some of the old contents, so the cache starts as a copy of them.
+    served = {each.stmt.name for each in consumers}
+    require(
+        not any(access.block_name in served for access in exposed),
+        "a consumer reads elements that the block does not write",
+        stmt,
+    )
+    return at.replace(alloc, copy_nest(name(f"{cache.name}_in"), cache, buffer, ranges, top), at.stmt, back), cache.name
+
+
+def operands_of(block: Block) -> list[Expr]:
+    """The largest parts of what a block computes that read memory and leave out one of its spatial axes."""
+    store = only_store(block)
+    update, spatial = as_update(store), {axis.var for axis in block.axes_of("spatial")}
+
+    def parts(expr: Expr) -> list[Expr]:
+        if not loads(expr):
+            return []
+        if isinstance(expr, Load) or any(guard is not None for guard in guards(expr)) or not spatial <= variables(expr):
+            return [expr]
+        return [part for operand in operands(expr) for part in parts(operand)]
+
+    return list(dict.fromkeys(parts(update.term if update else store.value)))
+
+
+def _single_element(block: Block, buffer: Buffer) -> Load:
+    inner = list(walk(block.children))
+    used = [load for stmt in inner for load in loads(*stmt.exprs)] + [s.target for s in inner if isinstance(s, Store)]
+    elements = {load for load in used if load.buffer is buffer}
+    require(len(elements) == 1, f"block `{block.name}` must use one element of `{buffer.name}` at a time", block)
+    return elements.pop()
+
+
+def _staged(
+    block: Cursor[Block], value: Expr, index_map: IndexMap | None, label: str, dtype: str, scope: str
+) -> tuple[dict[Var, Expr], Load]:
+    """The axes that a staged value ranges over, and its element in a new buffer."""
+    stmt = block.stmt
+    require_axes_in_range(block)
+    require(
+        index_map is None or len(index_map.inputs) == len(stmt.axes),
+        f"the index map must take the {len(stmt.axes)} axes of `{stmt.name}`",
+        stmt,
+    )
+    indices = index_map(list(stmt.bindings)) if index_map else None
+    extents = extents_of(axis for axis in stmt.axes if axis.var in variables(value, *(indices or ())))
+    require(
+        variables(value, *extents.values()) <= block.func.constants.union(extents),
+        f"`{value}` depends on more than the block's axes",
+        stmt,
+    )
+    indices = tuple(extents) if indices is None else indices
+    return extents, Buffer(label, mapped_shape(extents, indices), dtype, scope)[indices]
+
+
+def _covers(block: Cursor[Block], extents: dict[Var, Expr]) -> bool:
+    """Whether the block, if it runs at all, runs at every value of these axes."""
+    top = outermost(block)
+    context = context_at(top).given(all_of(axis.extent > 0 for axis in block.stmt.axes))
+    twins = [Var(var.name) for var in extents]
+    for twin, extent in zip(twins, extents.values(), strict=True):
+        context = context.with_loop(twin, extent)
+    return is_subset((context, twins), (instances(block), list(extents)), len(top.loops))
+
+
+def _replaced(block: Cursor[Block], old: Expr, new: Expr) -> PrimFunc:
+    def rule(stmt: Stmt) -> Stmt:
+        return with_exprs(stmt, lambda expr: map_expr(expr, lambda node: new if node == old else node))
+
+    return block.replace(
+        replace(block.stmt, read_order=()).with_bodies(*(map_body(body, rule) for body in block.stmt.bodies))
+    )
+
+
+def stage(
+    block: Cursor[Block], value: Expr, index_map: IndexMap | None, label: str, scope: str, dtype: str | None = None
+) -> PrimFunc:
+    """Compute a value that a block uses ahead of its loops, in a buffer indexed by the axes that it depends on."""
+    stmt, top = block.stmt, outermost(block)
+    held = value if dtype is None else _narrowed(value, dtype)
+    extents, element = _staged(block, value, index_map, label, held.dtype, scope)
+    for load in loads(value):
+        require(
+            load.buffer not in top.stmt.stored, f"`{load.buffer.name}` changes inside the loops of `{stmt.name}`", stmt
+        )
+    conditional = any(
+        a.element in loads(value) and a.context.conditions != instances(block).conditions for a in accesses(block)
+    )
+    if not _covers(block, extents) or (conditional and isinstance(value, Load)):
+        safe = all(
+            proves(box_context(extents), in_range(i, n))
+            for load in loads(value)
+            for i, n in zip(load.indices, load.buffer.shape, strict=True)
+        )
+        require(safe, f"`{value}` may be out of bounds where the block does not use it", stmt)
+    fill = new_nest(label, extents, Store(element.buffer, element.indices, held, span=stmt.body[-1].span))
+    at = _around(_replaced(block, value, cast(element, value.dtype)), stmt.name, len(top.path))
+    return at.replace(Alloc(element.buffer, span=stmt.span), fill, at.stmt)
+
+
+def stage_operand(block: Cursor[Block], index: int, dtype: str | None, name: Namer) -> tuple[PrimFunc, str]:
+    found = operands_of(block.stmt)
+    require(
+        0 <= index < len(found),
+        f"block `{block.stmt.name}` has {len(found)} operands, so there is no number {index}",
+        block.stmt,
+    )
+    label = name(f"{loads(found[index])[0].buffer.name}_staged")
+    # The operands were found with the block's bindings and branches folded into one store.
+    func = block.replace(replace(block.stmt, body=(only_store(block.stmt),)))
+    return stage(find_block(func, block.stmt.name), found[index], None, label, "global", dtype), label
+
+
+def _narrowed(value: Expr, dtype: str) -> Expr:
+    if dtype == value.dtype:
+        return value
+    low, high = interval(value, {}) if dtypes.is_integer(value.dtype) else (1, 0)
+    require(
+        dtypes.is_integer(dtype) and dtypes.LIMITS[dtype][0] <= low <= high <= dtypes.LIMITS[dtype][1],
+        f"{dtype} cannot hold every value of `{value}`",
+    )
+    return cast(
+        value.a
+        if isinstance(value, Unary)
+        and value.op == "cast"
+        and dtypes.is_integer(value.a.dtype)
+        and interval(value.a, {}) == (low, high)
+        else value,
+        dtype,
+    )
+
+
+def reindex_read(block: Cursor[Block], buffer: Buffer, index_map: IndexMap | None, label: str, scope: str) -> PrimFunc:
+    return stage(block, _single_element(block.stmt, buffer), index_map, label, scope)
+
+
+def reindex_write(block: Cursor[Block], buffer: Buffer, index_map: IndexMap | None, label: str, scope: str) -> PrimFunc:
+    stmt, top, store = block.stmt, outermost(block), only_store(block.stmt)
+    old = _single_element(stmt, buffer)
+    extents, element = _staged(block, old, index_map, label, buffer.dtype, scope)
+    alone = buffer not in top.stmt.keys and all(access.is_under(block) for access in accesses(top, {buffer}))
+    require(alone and store.buffer is buffer, f"another block uses `{buffer.name}` in the same loops", stmt)
+    require(
+        not loads(*old.indices) and is_injective(box_context(extents), old.indices, 0),
+        f"`{old}` does not tell the block's axes",
+        stmt,
+    )
+    at = _around(_replaced(block, old, element), stmt.name, len(top.path))
+    back = new_nest(label, extents, Store(buffer, old.indices, element, span=store.span))
+    func = at.replace(Alloc(element.buffer, span=stmt.span), at.stmt, back)
+    found = accesses(with_empty_inits(func, element.buffer), {element.buffer})
+    writes = [access for access in found if access.is_write]
+    complete = all(access.is_write or is_written_first(access, writes, len(top.loops)) for access in found)
+    require(
+        complete, f"block `{stmt.name}` keeps some of the old contents of `{buffer.name}`", stmt, "Use cache_write."
+    )
+    return func
