@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +20,18 @@ from tilewright.resharding.lowering import AXIS, run_steps
 from tilewright.resharding.plan import ReshardPlan
 from tilewright.resharding.steps import Step
 
+_MAX_QUEUED = 8
+"""XLA's CPU runtime can deadlock when collectives fill its queue, which holds 32 programs for each device."""
+_receipts: deque[Any] = deque()
+_waiting = threading.Lock()
+
+
+def wait(*, until: int = 0) -> None:
+    """Block until at most this many programs are unfinished here. A process that only sends has no result to await."""
+    with _waiting:
+        while len(_receipts) > until:
+            _receipts.popleft().block_until_ready()
+
 
 def _stacked(devices: Sequence[Any], tile: Grid, dtype: Any) -> Any:
     """The type of one tile on each device, end to end. Any array's shards are such an array, without a copy."""
@@ -24,10 +39,11 @@ def _stacked(devices: Sequence[Any], tile: Grid, dtype: Any) -> Any:
     return jax.ShapeDtypeStruct((len(devices) * tile[0], *tile[1:]), dtype, sharding=sharding)
 
 
-def _compiled(function: Any, sharding: Any, *arguments: Any) -> Any:
-    # A dimension may be too long for 32-bit offsets.
-    with jax.set_mesh(sharding.mesh), jax.enable_x64(True):
-        return jax.jit(function, out_shardings=sharding).lower(*arguments).compile()
+@contextmanager
+def _tracing(stack: Any) -> Iterator[None]:
+    """Set the caller's mesh aside, and allow offsets past 32 bits."""
+    with jax.set_mesh(stack.sharding.mesh), jax.enable_x64(True):
+        yield
 
 
 class Program:
@@ -35,7 +51,8 @@ class Program:
 
     def __init__(self, devices: tuple[Any, ...], tile: Grid, dtype: Any, cast: Any, steps: tuple[Step, ...]) -> None:
         def reshard(shard: Any) -> Any:
-            return run_steps(shard.astype(cast) if cast.itemsize <= dtype.itemsize else shard, steps).astype(cast)
+            moved = run_steps(shard.astype(cast) if cast.itemsize <= dtype.itemsize else shard, steps)
+            return moved.astype(cast), jnp.zeros(1, np.int8)  # a receipt: it is ready when the program has finished
 
         self._input = _stacked(devices, tile, dtype)
         self._local = [device for device in devices if device.process_index == jax.process_index()]
@@ -45,7 +62,9 @@ class Program:
         mapped = jax.shard_map(
             reshard, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False
         )
-        self.executable = _compiled(mapped, sharding, self._input)
+        self._jitted = jax.jit(mapped, out_shardings=sharding)
+        with _tracing(self._input):
+            self.executable = self._jitted.lower(self._input).compile()
 
     def __call__(self, shards: dict[Any, Any]) -> dict[Any, Any]:
         """From the tile on each local device of the source, the new tile on each local device of the plan."""
@@ -53,13 +72,28 @@ class Program:
             shards = shards | shards_of(self._filler(empty_handed)())
         tiles = [shards[device] for device in self._local]
         stack = jax.make_array_from_single_device_arrays(self._input.shape, self._input.sharding, tiles)
-        return shards_of(self.executable(stack))
+        wait(until=_MAX_QUEUED - 1)
+        moved, receipt = self._launch(stack)
+        _receipts.append(receipt)
+        return shards_of(moved)
+
+    def _launch(self, stack: Any) -> Any:
+        try:
+            return self.executable(stack)
+        except ValueError:
+            if stack.format.layout == self.executable.input_formats[0][0].layout:
+                raise
+        # The tiles have another memory layout, as 4-bit ones do, and jit compiles for that.
+        with _tracing(stack):
+            return self._jitted(stack)
 
     def _filler(self, devices: tuple[Any, ...]) -> Any:
         """Every device runs the same program, so those outside the source need a blank tile to run it on."""
         if devices not in self._fillers:
             blank = _stacked(devices, self._tile, self._input.dtype)
-            self._fillers[devices] = _compiled(lambda: jnp.zeros(blank.shape, blank.dtype), blank.sharding)
+            zeros = jax.jit(lambda: jnp.zeros(blank.shape, blank.dtype), out_shardings=blank.sharding)
+            with _tracing(blank):
+                self._fillers[devices] = zeros.lower().compile()
         return self._fillers[devices]
 
 

@@ -145,8 +145,8 @@ def _from_layout(encoding: TileDistributionEncoding, shape: Grid) -> Tiling:
 def _from_named(sharding: Any) -> Tiling:
     if sharding.spec.unreduced:
         raise ReshardError(f"{sharding.spec} holds partial sums, which need a reduction and not a redistribution")
-    ids = getattr(sharding.mesh, "device_ids", None)  # an AbstractMesh has none
-    return Tiling(sharding.mesh.shape, tuple(sharding.spec), None if ids is None else ids.flat)
+    abstract = isinstance(sharding.mesh, sys.modules["jax"].sharding.AbstractMesh)
+    return Tiling(sharding.mesh.shape, tuple(sharding.spec), None if abstract else sharding.mesh.device_ids.flat)
 
 
 @lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from tilewright.resharding.errors import ReshardError
 from tilewright.resharding.leaves import Leaf, blame, check_value, checked_leaves, is_key, name_of
 from tilewright.resharding.policy import Policy
+from tilewright.resharding.programs import wait
 from tilewright.resharding.routes import Native, Planned, choose, on_host
 
 
@@ -88,7 +89,9 @@ class PreparedTree:
     """The routes of a tree's leaves, held so that no cache can evict their programs."""
 
     def __init__(self, like: Any, sharding: Any, limit: int, dtype: Any, policy: Policy) -> None:
-        if dtype is not None and (not jnp.issubdtype(dtype, jnp.floating) or jnp.result_type(dtype) != dtype):
+        if dtype is not None and (
+            not jnp.issubdtype(dtype, jnp.floating) or jax.dtypes.canonicalize_dtype(dtype) != dtype
+        ):
             raise ReshardError(f"expected a floating-point dtype that JAX has enabled, got {dtype}")
         self._structure, self._donate = jax.tree.structure(like), policy.donate
         self.slots = []
@@ -104,6 +107,7 @@ class PreparedTree:
             for index in batch:
                 with blame(self.slots[index].path):
                     moved.append(self.slots[index].route(values[index]))
+            wait()
             jax.block_until_ready(moved[batch.start :])
             _release(releases.get(number, ()))
         return jax.tree.unflatten(self._structure, moved)
