@@ -1,0 +1,82 @@
+"""Number formats, and the bytes that a matrix takes in each, scales included."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+
+from tilewright.placement.errors import PlanError
+
+
+def ceil_div(count: int, parts: int) -> int:
+    return -(-count // parts)
+
+
+@dataclass(frozen=True)
+class Format:
+    """`bits` a value, and `scale_bits` for each block of `rows` outputs by `group` inputs. 0 stands for all."""
+
+    name: str
+    bits: int
+    scale_bits: int = 0
+    rows: int = 1
+    group: int = 0
+    index_bits: int = 0
+    """For each input, as in GPTQ's table of groups."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.bits >= 16
+
+    def matrix_bytes(self, values: int, inputs: int) -> int:
+        outputs = ceil_div(values, inputs)
+        blocks = ceil_div(outputs, self.rows or outputs) * ceil_div(inputs, self.group or inputs)
+        return ceil_div(values * self.bits + blocks * self.scale_bits + inputs * self.index_bits, 8)
+
+
+FP32, FP16, BF16 = Format("fp32", 32), Format("fp16", 16), Format("bf16", 16)
+FP8 = Format("fp8", 8, scale_bits=32, rows=128, group=128)
+INT8 = Format("int8", 8, scale_bits=16)
+INT4 = Format("int4", 4, scale_bits=20, group=128)
+
+_SPELLINGS = {
+    FP32: "fp32 f32 float32 float single",
+    FP16: "fp16 f16 float16 half",
+    BF16: "bf16 bfloat16",
+    FP8: "fp8 f8 float8 e4m3 e5m2 fp8e4m3 fp8e5m2 f8e4m3 f8e5m2 float8e4m3fn float8e5m2",
+    INT8: "int8 i8 q8 8bit w8",
+    INT4: "int4 i4 q4 4bit w4",
+}
+
+
+def find_format(name: object) -> Format | None:
+    """The format that a name, a `QuantizationLevel`, or a dtype of NumPy, PyTorch or JAX stands for."""
+    text = str(name.value if isinstance(name, Enum) else getattr(name, "__name__", name))
+    key = re.sub(r"[\s_-]", "", text.lower()).removeprefix("torch.")
+    return next((found for found, spellings in _SPELLINGS.items() if key in spellings.split()), None)
+
+
+def parse_format(name: object, what: str = "dtype") -> Format:
+    if found := find_format(name):
+        return found
+    raise PlanError(f"unknown {what} {name!r:.40}; expected one of {', '.join(each.name for each in _SPELLINGS)}")
+
+
+class QuantizationLevel(Enum):
+    """The precision of the weights in a quick estimate. `QuantizationLevel("bfloat16")` takes any usual spelling."""
+
+    NONE = "fp32"
+    FLOAT16 = "fp16"
+    BFLOAT16 = "bf16"
+    FLOAT8 = "fp8"
+    INT8 = "int8"
+    INT4 = "int4"
+
+    @classmethod
+    def _missing_(cls, value: object) -> QuantizationLevel:
+        return cls.NONE if str(value).lower() == "none" else cls(parse_format(value, "quantization").name)
+
+    @property
+    def bits(self) -> int:
+        return parse_format(self).bits

@@ -1,0 +1,99 @@
+"""The headers of safetensors files. No weight is read."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.hardware.quantities import MAX_DOCUMENT_BYTES, format_bytes, read_json
+from tilewright.placement.errors import ModelError
+
+_BITS = {"BOOL": 8, "C64": 64}
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+
+
+class Headers(NamedTuple):
+    tensors: dict[str, Stored]
+    notes: tuple[str, ...] = ()
+
+
+def cut_short(path: Path, expected: int) -> tuple[str, ...]:
+    """A note if a file ends before its last weight. The plan, which needs only the header, still holds."""
+    missing = expected - path.stat().st_size
+    return (f"{path.name} is truncated: it lacks {format_bytes(missing)} of its weights.",) * (missing > 0)
+
+
+def sibling_shards(path: Path) -> list[Path]:
+    """Every part of a checkpoint whose files are named "...-00001-of-00004"."""
+    found = re.fullmatch(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)", path.name)
+    if not found or not 1 <= int(found[2]) <= int(found[4]):
+        return [path]
+    first = 0 if path.with_name(f"{found[1]}{0:0{len(found[2])}}{found[3]}").exists() else 1
+    parts = [path.with_name(f"{found[1]}{n:0{len(found[2])}}{found[3]}") for n in range(first, int(found[4]) + 1)]
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise ModelError(f"the shard {missing} is missing")
+    return parts
+
+
+def indexed_shards(index: Path) -> list[Path]:
+    document = read_json(index, ModelError)
+    files = document.get("weight_map") if isinstance(document, dict) else None
+    if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise ModelError(f"{index} has no weight_map from tensor names to files")
+    names = sorted(set(files.values()))
+    for name in names:
+        if Path(name).name != name or not name.endswith(".safetensors"):
+            raise ModelError(f"{index} names {name!r:.80}, which is not a safetensors file in its folder")
+    return [index.with_name(name) for name in names]
+
+
+def _header(path: Path) -> tuple[dict[str, Stored], int]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(8)
+            length = int.from_bytes(start, "little")
+            if start == b"version ":
+                raise ModelError(f"{path} is a Git LFS pointer, not the weights")
+            if len(start) == 8 and length > MAX_DOCUMENT_BYTES:
+                limit = format_bytes(MAX_DOCUMENT_BYTES)
+                raise ModelError(f"{path} claims a header of {length:,} bytes, over the limit of {limit}")
+            text = file.read(min(length, MAX_DOCUMENT_BYTES))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    if len(start) < 8 or len(text) < length:
+        raise ModelError(f"the header of {path} is truncated")
+    tensors, end, name = {}, 0, None
+    try:
+        for name, entry in json.loads(text).items():
+            if name != "__metadata__":
+                shape, dtype, (first, last) = tuple(entry["shape"]), entry["dtype"], entry["data_offsets"]
+                bits = _BITS.get(dtype) or int(re.findall(r"\d+", dtype)[0])
+                if len(shape) > 8 or not all(type(n) is int and 0 <= n < 2**62 for n in (*shape, first, last)):
+                    raise ValueError
+                if (last - first) * 8 != math.prod(shape) * bits:
+                    raise ValueError
+                tensors[name], end = Stored(shape, dtype, last - first), max(end, last)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        fault = "is not a JSON object" if name is None else f"gives {name!r:.80} a wrong shape, type or size"
+        raise ModelError(f"the header of {path} {fault}") from None
+    return tensors, 8 + length + end
+
+
+def read_safetensors(paths: list[Path]) -> Headers:
+    tensors: dict[str, Stored] = {}
+    notes: tuple[str, ...] = ()
+    for path in paths:
+        found, size = _header(path)
+        if twice := next((name for name in found if name in tensors), None):
+            raise ModelError(f"{path.name} holds {twice!r:.80} again, so the files are not one checkpoint; name one")
+        tensors |= found
+        notes = notes or cut_short(path, size)
+    return Headers(tensors, notes)
