@@ -37,7 +37,7 @@ def moves(name, steps, has_target=True):
     return report(name, f"{ratio:.1f}× ({each})", "at least 2×" if has_target else None, ratio >= 2 or not has_target)
 
 
-def load_all(name, view, origin, has_target=True):
+def load_all(name, view, origin):
     data = np.arange(256 * 256, dtype="float32")
     table = DISTRIBUTION.element_table.copy()
     times = interleaved(
@@ -50,7 +50,7 @@ def load_all(name, view, origin, has_target=True):
     figure = (
         f"{cost:.1f}× one gather ({times['ours'].median * 1e6:.0f} µs, gather {times['gather'].median * 1e6:.0f} µs)"
     )
-    return report(name, figure, "at most 3×" if has_target else None, cost <= 3 or not has_target)
+    return report(name, figure, "at most 3×", cost <= 3)
 
 
 def main():
@@ -64,7 +64,7 @@ def main():
         moves("move: all six dimensions at once", rng.choice([-1, 1], (255, 6)), has_target=False),
         load_all("load_all: 256×256", layout.make_naive_tensor_view(large[:256, :256].copy()), [0, 0]),
         load_all("load_all: inside 1024×1024", layout.make_naive_tensor_view(large), [100, 200]),
-        load_all("load_all: over a corner, masked", layout.make_naive_tensor_view(large), [900, 900], has_target=False),
+        load_all("load_all: over a corner, masked", layout.make_naive_tensor_view(large), [900, 900]),
     ]
     return 0 if all(results) else 1
 

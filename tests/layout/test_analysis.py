@@ -83,10 +83,26 @@ def test_the_banks_are_data():
 
 
 def test_padding_is_offered_where_no_swizzle_serves():
-    fix = L.analyze_bank_conflicts(memory([32, 6]), reader=COLUMN, dtype="f32").fix
-    assert fix.conflict_free
-    offsets = fix.descriptor.calculate_offset(np.indices((32, 6)))
-    assert all(len(set(column % 32)) == 32 for column in offsets.T)
+    tile = encoding([[16], [2]], [[(1, 0), (2, 0)]], [])
+    fix = L.analyze_bank_conflicts(memory([16, 3]), reader=tile, dtype="f32").fix
+    (padding,) = fix.steps
+    assert fix.conflict_free and (padding.every, fix.extra_bytes) == (3, 15 * padding.extra * 4)
+    assert len({(row * (3 + padding.extra) + column) % 32 for row, column in np.ndindex(16, 2)}) == 32
+
+
+def test_swizzles_combine_where_one_is_not_enough():
+    tile = encoding([[2, 4, 2], [8, 4]], [[(1, 0), (1, 2), (2, 0)]], [(1, 1), (2, 1)])
+    fix = L.analyze_bank_conflicts(memory([16, 32]), reader=tile, dtype="f32", width=1).fix
+    assert (len(fix.steps), fix.extra_bytes) == (2, 0)
+    assert (
+        len({(register, fix.descriptor.calculate_offset(x) % 32) for (_, register), x in holdings(tile).items()}) == 512
+    )
+
+
+def test_no_fix_splits_the_other_sides_vectors():
+    options = {"writer": RMSNORM, "reader": RMSNORM, "dtype": "f32", "width": (4, 1), "architecture": "amd"}
+    report = L.analyze_bank_conflicts(memory([256, 256]), **options)
+    assert (report.read.degree, report.fix) == (4, None) and "no swizzle or padding helps" in str(report)
 
 
 def simulate(descriptor, e, size, width, phases):

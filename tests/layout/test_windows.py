@@ -39,6 +39,18 @@ def test_padded_columns():
     assert L.pad_tensor_view(view, [2, 3], [False, True]).lengths == (3, 6)
 
 
+@pytest.mark.parametrize("start", range(3))
+@pytest.mark.parametrize("stride", range(1, 4))
+def test_strided_padding_matches_numpy(start, stride):
+    padded = np.pad(M, [(2, 3), (1, 4)], constant_values=-1)[start::stride, start::stride]
+    view, each = L.make_naive_tensor_view(M, fill=-1), [[0], [1]]
+    view = L.transform_tensor_view(view, [L.PadTransform(4, 2, 3), L.PadTransform(4, 1, 4)], each, each)
+    view = L.transform_tensor_view(view, [L.EmbedTransform([len(padded)], [stride], start)] * 2, each, each)
+    whole = encoding([[11], [11]], [[(1, 0)]], [(2, 0)])
+    expected = np.pad(padded, (1, 10 - len(padded)), constant_values=-1)
+    np.testing.assert_array_equal(window(view, whole, [-1, -1]).load_all(), expected)
+
+
 def test_all_lanes_copy_and_update():
     copied = np.zeros_like(M)
     for lane in range(4):
@@ -113,9 +125,10 @@ def test_load_all_through_random_chains(seed):
     descriptor = L.chain_tensor_adaptors(L.make_naive_tensor_descriptor([8, 6]), *random_stages(rng, [8, 6]))
     lengths = [min(n, rng.randint(1, 3)) for n in descriptor.top_lengths]
     origin = [rng.randint(0, n - k) for n, k in zip(descriptor.top_lengths, lengths, strict=True)]
+    origin[0] += rng.choice([0, 0, -1, 1, -4, 50])
     e = encoding([[n] for n in lengths], [], [(d + 1, 0) for d in range(len(lengths))])
     tops = [np.add(x, origin).tolist() for x in np.ndindex(*lengths)]
-    expected = [descriptor.calculate_offset(top) + 1 if descriptor.is_valid(top) else 0 for top in tops]
+    expected = [descriptor.calculate_offset(top) + 1 if descriptor.is_valid(top, check_top=True) else 0 for top in tops]
     assert window(L.make_tensor_view(np.arange(1, 49), descriptor), e, origin).load_all().tolist() == expected
 
 

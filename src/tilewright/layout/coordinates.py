@@ -86,16 +86,24 @@ def move_tensor_adaptor_coordinate_efficient(
             hidden[i] += amount
         return bottom_change
     # A gather's own function may raise, so the coordinate changes only at the end.
-    hidden, bottom = hidden.copy(), list(bottom_change)
+    old, hidden = hidden, hidden.copy()
     for i, amount in changes:
         hidden[i] += amount
-    for lower, upper_ids, outputs in revisions:
-        values = lower([hidden[upper_ids[0]]] if len(upper_ids) == 1 else [hidden[i] for i in upper_ids])
-        for n, (source, slope, bottom_slope) in enumerate(outputs):
+    for lower, upper_ids, outputs, radix in revisions:
+        if radix:
+            upper = hidden[upper_ids[0]]
+            difference = upper - old[upper_ids[0]]
+            last, slope = outputs[-1]
+            if 0 <= hidden[last] + difference < radix:
+                for i, factor in slope:
+                    hidden[i] += factor * difference
+                continue
+            values = lower((upper,))
+        else:
+            values = lower([hidden[i] for i in upper_ids])
+        for n, (source, slope) in enumerate(outputs):
             if difference := values[n] - hidden[source]:
                 for i, factor in slope:
                     hidden[i] += factor * difference
-                for i, factor in bottom_slope:
-                    bottom[i] += factor * difference
     coordinate.hidden = hidden
-    return multi_index(bottom)
+    return multi_index([hidden[i] - old[i] for i in adaptor.bottom_ids])

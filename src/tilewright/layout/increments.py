@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.layout.indices import Index, MultiIndex, integers, multi_index
-from tilewright.layout.transforms import Transform
+from tilewright.layout.transforms import MergeTransform, Transform
 
 # Pairs of a hidden id and an amount.
 Changes = tuple[tuple[int, int], ...]
@@ -26,11 +26,15 @@ class Stage(NamedTuple):
 
 
 class _Revision(NamedTuple):
-    """A transform to evaluate again. Each output has its id, and what a unit change of it adds to every index."""
+    """A transform to evaluate again. Each output has its id, and what a unit change of it adds to every index.
+
+    A merge has the length of its last digit as `radix`: until that digit carries, the transform is affine.
+    """
 
     lower: Callable[[Sequence[Index]], Sequence[Index]]
     upper_ids: tuple[int, ...]
-    outputs: tuple[tuple[int, Changes, Changes], ...]
+    outputs: tuple[tuple[int, Changes], ...]
+    radix: int
 
 
 class Plan(NamedTuple):
@@ -48,7 +52,12 @@ class Increments:
         self._bottom_ids = bottom_ids
         self._slopes = [self._slope(i) for i in top_ids]
         self._revisions = [
-            _Revision(transform.lower, upper_ids, tuple(map(self._output, lower_ids)))
+            _Revision(
+                transform.lower,
+                upper_ids,
+                tuple((i, self._slope(i)) for i in lower_ids),
+                transform.lengths[-1] if isinstance(transform, MergeTransform) else 0,
+            )
             for transform, lower_ids, upper_ids in self._stages
             if not transform.affine
         ]
@@ -63,10 +72,6 @@ class Increments:
                 slope.update((i, a - b) for i, a, b in zip(lower_ids, moved, still, strict=True))
         return tuple((i, amount) for i, amount in slope.items() if amount)
 
-    def _output(self, source: int) -> tuple[int, Changes, Changes]:
-        slope = self._slope(source)
-        return source, slope, tuple((self._bottom_ids.index(i), n) for i, n in slope if i in self._bottom_ids)
-
     def plan(self, step: Iterable[int]) -> Plan:
         checked = integers("the step", step, len(self._slopes))
         changes: dict[int, int] = {}
@@ -78,7 +83,7 @@ class Increments:
         for revision in self._revisions:
             if not reached.isdisjoint(revision.upper_ids):
                 revisions.append(revision)
-                reached.update(i for _, slope, _ in revision.outputs for i, _ in slope)
+                reached.update(i for _, slope in revision.outputs for i, _ in slope)
         bottom = multi_index([changes.get(i, 0) for i in self._bottom_ids])
         if len(self.plans) >= _MAX_PLANS:
             self.plans.clear()

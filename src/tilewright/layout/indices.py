@@ -69,7 +69,10 @@ def integer(field: str, value: Any, least: int | None = None) -> int:
 
 
 def integers(field: str, values: Iterable[Any], rank: int | None = None, least: int | None = None) -> tuple[int, ...]:
-    return tuple(integer(f"{field}[{i}]", value, least) for i, value in enumerate(items(field, values, rank)))
+    listed = items(field, values, rank)
+    if least is None and set(map(type, listed)) == {int}:
+        return listed
+    return tuple(integer(f"{field}[{i}]", value, least) for i, value in enumerate(listed))
 
 
 def below(field: str, value: Any, limit: int) -> int:

@@ -243,7 +243,8 @@ def parse_encoding(
     tokens = source.tokens
     starts = [i for i, token in enumerate(tokens) if token.text in _ENCODINGS and tokens[i + 1].text == "<"]
     if not starts:
-        raise source.error(tokens[0], "found no `tile_distribution_encoding<...>` from here to the end of the text")
+        why = "" if len(tokens) > 1 else ": it holds no code"
+        raise LayoutError(f"found no `tile_distribution_encoding<...>` in {name}{why}")
     if index is None and len(starts) > 1:
         lines = ", ".join(str(source.line(tokens[start])) for start in starts[:20])
         hint = f"Choose one with an index from 0 to {len(starts) - 1}."

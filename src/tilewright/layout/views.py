@@ -18,7 +18,13 @@ from tilewright.layout.adaptors import (
     transform_tensor_adaptor,
 )
 from tilewright.layout.indices import Index, LayoutError, both, brief, integers, is_symbolic, items
-from tilewright.layout.transforms import PassThroughTransform, RightPadTransform, Transform
+from tilewright.layout.transforms import (
+    LeftPadTransform,
+    PadTransform,
+    PassThroughTransform,
+    RightPadTransform,
+    Transform,
+)
 
 
 def concrete(descriptor: TensorDescriptor) -> TensorDescriptor:
@@ -106,26 +112,46 @@ class TensorView:
         return offsets[valid], values[valid]
 
     @cached_property
-    def _byte_strides(self) -> list[int] | None:
-        """Present if the descriptor is affine."""
-        if not all(stage.transform.affine for stage in self.descriptor.stages):
+    def _solid(self) -> tuple[list[int], np.ndarray] | None:
+        """If the valid elements form one strided box: where it starts, and the box as an array."""
+        descriptor, rank = self.descriptor, len(self.lengths)
+        if not rank or not all(stage.transform.affine for stage in descriptor.stages):
             return None
-        steps = np.eye(len(self.lengths), dtype=int).tolist()
-        return [self.descriptor.increments.plan(step).bottom_change[0] * self.memory.strides[0] for step in steps]
-
-    @cached_property
-    def _corners(self) -> np.ndarray:
-        return np.indices((2,) * len(self.lengths)).reshape(len(self.lengths), -1)
+        at_zero = descriptor.calculate_hidden_index([0] * rank)
+        slopes = [dict(descriptor.increments.plan([int(i == d) for i in range(rank)]).changes) for d in range(rank)]
+        starts, ends = [0] * rank, list(self.lengths)
+        for transform, lower_ids, _ in descriptor.stages:
+            if isinstance(transform, PadTransform | LeftPadTransform | RightPadTransform):
+                moving = [(d, slope[lower_ids[0]]) for d, slope in enumerate(slopes) if slope.get(lower_ids[0])]
+                if transform.skip_check or len(moving) != 1 or moving[0][1] < 0:
+                    return None
+                (d, slope), first = moving[0], at_zero[lower_ids[0]]
+                starts[d] = max(starts[d], -(first // slope))
+                ends[d] = min(ends[d], -((first - transform.length) // slope))
+            elif type(transform).valid is not Transform.valid:
+                return None
+        shape = [end - start for start, end in zip(starts, ends, strict=True)]
+        strides = [slope.get(descriptor.bottom_ids[0], 0) for slope in slopes]
+        offset = descriptor.calculate_offset(starts)
+        reach = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+        lowest, highest = offset + sum(min(r, 0) for r in reach), offset + sum(max(r, 0) for r in reach)
+        if min(shape) < 1 or lowest < 0 or highest >= self.memory.size:
+            return None
+        byte_strides = [stride * self.memory.strides[0] for stride in strides]
+        return starts, as_strided(self.memory[offset:], shape, byte_strides, writeable=False)
 
     def read_box(self, origin: tuple[int, ...], lengths: tuple[int, ...]) -> np.ndarray:
         """The elements of a box, in an array that may share the view's memory."""
-        if self._byte_strides is not None and 0 < len(lengths) <= 8:
-            # The valid indices of an affine descriptor are convex, so the corners answer for the whole box.
-            corners = [start + ends * (n - 1) for start, ends, n in zip(origin, self._corners, lengths, strict=True)]
-            offsets, valid = locate(self.descriptor, corners)
-            if valid.all():
-                return as_strided(self.memory[offsets[0] :], lengths, self._byte_strides, writeable=False)
-        return np.asarray(self.get_element(box(origin, lengths)))
+        if self._solid is None:
+            return np.asarray(self.get_element(box(origin, lengths)))
+        starts, solid = self._solid
+        firsts = [at - start for at, start in zip(origin, starts, strict=True)]
+        part: np.ndarray = solid[tuple(slice(max(i, 0), max(i + n, 0)) for i, n in zip(firsts, lengths, strict=True))]
+        if part.shape == lengths:
+            return part
+        whole = np.full(lengths, self.fill, self.memory.dtype)
+        whole[tuple(slice(max(-i, 0), max(-i, 0) + n) for i, n in zip(firsts, part.shape, strict=True))] = part
+        return whole
 
 
 def _array(data: ArrayLike) -> np.ndarray:

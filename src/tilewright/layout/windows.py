@@ -75,6 +75,8 @@ class TileWindow:
     ) -> None:
         if not isinstance(tensor_view, TensorView):
             raise LayoutError(f"tensor_view must be a TensorView, got {type(tensor_view).__name__}")
+        if not tensor_view.lengths:
+            raise LayoutError("tensor_view must have at least one dimension, got lengths []")
         self.tensor_view = tensor_view
         self.tile_distribution = distribution = make_static_tile_distribution(tile_distribution)
         items("the tile's lengths, like the view's,", distribution.x_lengths, len(tensor_view.lengths))
