@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tilewright.errors import printable
 from tilewright.tuning.blocks.adaptive import AdaptiveSearch, memory_bounds
@@ -126,7 +127,10 @@ def search_from_config(
     bench: BlockBenchmark, config: object, *, log: Callable[[str], object] = print
 ) -> SearchResult | None:
     """Search as a mapping or an object with MaxDiffusion's `tile_search_*` keys says, if `enable_tile_search`."""
-    get = config.get if isinstance(config, Mapping) else lambda key, default: getattr(config, key, default)
+
+    def get(key: str, default: Any) -> Any:
+        return config.get(key, default) if isinstance(config, Mapping) else getattr(config, key, default)
+
     if not get("enable_tile_search", False):
         return None
     mode, iters, out_dir = get("tile_search_mode", "smart"), get("tile_search_iters", 10), get("tile_search_out", None)

@@ -1,0 +1,48 @@
+"""`tilewright export`: compile kernels ahead of time into one file."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilewright.cli.inputs import load_program, load_programs
+from tilewright.driver.shipping import export
+from tilewright.errors import ArgumentError, printable
+
+
+def command(
+    files: Annotated[list[str], typer.Argument(metavar="FILE[:KERNEL]...", help="A whole file, or one kernel of it.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write. [default: FILE.twk]")
+    ] = None,
+    targets: Annotated[
+        list[str] | None, typer.Option("--target", help="A CPU, such as cpu:x86-64-v3. Repeatable.")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(help="The thread count to schedule for. [default: this machine's]")
+    ] = None,
+    c: Annotated[bool, typer.Option("--c", help="Also write a C header and an object file for each target.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Report as JSON.")] = False,
+) -> None:
+    """Compile kernels, with their stored tuning results, into one file for tw.load."""
+    kernels, sources = {}, []
+    for file in files:
+        path, _, name = (file, "", "") if Path(file).exists() or ":" not in file else file.rpartition(":")
+        sources.append(Path(path))
+        for key, func in ({name: load_program(file)} if name else load_programs(path)).items():
+            if key in kernels:
+                raise ArgumentError(f"two kernels are named `{key}`")
+            kernels[key] = func
+    output = output or Path(f"{sources[0].stem}.twk")
+    if output.exists() and any(map(output.samefile, sources)):
+        raise ArgumentError(f"the output would replace the source file {output}")
+    written = export(kernels, output, targets or None, threads=threads, c=c)
+    if as_json:
+        print(json.dumps({"version": 1, "kernels": list(kernels), "files": list(map(str, written))}))
+        return
+    print(printable(f"Exported {', '.join(kernels)}:"))
+    for each in written:
+        print(printable(f"  {each} ({each.stat().st_size:,} bytes)"))

@@ -1,0 +1,77 @@
+"""Kernels for C and C++ programs: a header, and an object file that needs only libc and pthreads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from importlib import resources
+from string import Template
+
+import llvmlite.binding as llvm
+
+from tilewright.codegen import native
+from tilewright.codegen.host import support_module
+from tilewright.driver.recipes import Recipe
+from tilewright.errors import ArgumentError
+from tilewright.hardware import CpuTarget
+from tilewright.hardware.threads import MAX_THREADS
+from tilewright.ir import dtypes
+from tilewright.ir.expr import Buffer, Var
+from tilewright.ir.printer import identifier
+from tilewright.ir.stmt import PrimFunc
+from tilewright.runtime import abi
+
+_SHARED = ("tw_start", "tw_reset", "tw_parallel_for", "tw_scratch")
+
+
+def _symbol(prefix: str, name: str) -> str:
+    return identifier(f"{prefix}_{name}")
+
+
+def _comment(text: str) -> str:
+    return re.sub(r"[^\w ,:()\[\]+*%-]", "_", text, flags=re.ASCII)
+
+
+def _declaration(symbol: str, func: PrimFunc) -> str:
+    def parameter(param: Buffer | Var) -> str:
+        if isinstance(param, Var):
+            kind, note = "double" if dtypes.is_float(param.dtype) else "int64_t", param.dtype
+        else:
+            kind, note = "const TilewrightTensor *", f"{param.dtype}[{', '.join(map(repr, param.shape))}]"
+        # Names stay in comments, where they cannot clash with a keyword or a macro.
+        return f"{kind} /* {_comment(f'{param.name}: {note}')}{', written' * (param in func.outputs)} */"
+
+    return f"int32_t {symbol}(\n    " + ",\n    ".join(["TilewrightContext *", *map(parameter, func.params)]) + ");"
+
+
+def header(prefix: str, funcs: Mapping[str, PrimFunc]) -> str:
+    """Declares each kernel as `<prefix>_<name>`."""
+    symbols = {_symbol(prefix, name): func for name, func in funcs.items()}
+    taken = [*symbols, *(f"{symbol}_packed" for symbol in symbols)]
+    if len(set(taken)) < 2 * len(funcs) or any(symbol.startswith(("tw_", "tilewright_")) for symbol in symbols):
+        raise ArgumentError(
+            f"the kernels need distinct C names that do not start with tw_ or tilewright_, got {', '.join(symbols)}",
+            hint="A C name is the file's name, an underscore, and the kernel's name.",
+        )
+    return Template(resources.files(__package__).joinpath("header.h.in").read_text()).substitute(
+        guard=f"TILEWRIGHT_EXPORT_{identifier(prefix)}_H",
+        types=",\n".join(f"    TILEWRIGHT_{name.upper()} = {abi.dl_type(name):#x}" for name in dtypes.BITS),
+        ok=abi.OK,
+        bad_argument=abi.BAD_ARGUMENT,
+        no_scratch=abi.NO_SCRATCH,
+        first_check=abi.FIRST_CHECK,
+        max_threads=MAX_THREADS,
+        declarations="\n\n".join(_declaration(*each) for each in symbols.items()),
+    )
+
+
+def object_code(prefix: str, recipes: Mapping[str, Recipe], cpu: CpuTarget) -> bytes:
+    context = llvm.create_context()
+    linked = llvm.parse_assembly(support_module(cpu), context)
+    # The pool is weak, so that several exports in one program share it. The Python entry is left to be dropped.
+    for value in (*linked.functions, *linked.global_variables):
+        if not value.is_declaration and value.linkage == llvm.Linkage.external:
+            value.linkage = "weak_any" if value.name in _SHARED else "internal"
+    for name, recipe in recipes.items():
+        linked.link_in(llvm.parse_assembly(recipe.module(_symbol(prefix, name)), context))
+    return native.object_code(re.sub(r"(?m)^(target|source_filename) .*$", "", str(linked)), cpu)

@@ -1,0 +1,198 @@
+"""`export` and `load`: kernels compiled ahead of time for several CPUs, in one file."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tilewright.codegen.host import support_module
+from tilewright.driver import c_export
+from tilewright.driver.compiler import plain_function
+from tilewright.driver.kernel import Artifact, Kernel, host, host_code
+from tilewright.driver.recipes import AS_SCHEDULED, Recipe, tuned_recipes
+from tilewright.driver.sized import SizedKernel, at_sizes
+from tilewright.errors import ArgumentError, Span, TargetError
+from tilewright.hardware import CpuTarget, cpu_target, host_cpu, thread_count
+from tilewright.hardware.threads import MAX_THREADS
+from tilewright.ir.stmt import Module, PrimFunc
+from tilewright.schedule import Schedule
+from tilewright.script import parse
+from tilewright.store import archive
+from tilewright.store.files import replace_file
+from tilewright.store.records import results_for
+from tilewright.version import __version__
+
+_USUAL_TARGETS = {"x86_64": ("x86-64", "x86-64-v3", "x86-64-v4"), "aarch64": ("generic", "neoverse-n1")}
+
+
+def _programs(funcs: object) -> dict[str, tuple[PrimFunc, bool]]:
+    """Each function by name, and whether it already has its schedule."""
+    named: Iterable[tuple[object, object]]
+    if isinstance(funcs, Mapping | Module):
+        named = funcs.items()
+    else:
+        named = [(None, each) for each in (funcs if isinstance(funcs, list | tuple) else [funcs])]
+    programs = {}
+    for given, program in named:
+        func = plain_function(program)
+        name = func.name if given is None else given
+        if not isinstance(name, str):
+            raise ArgumentError(f"expected a string as a kernel's name, got {name!r}")
+        if name in programs:
+            raise ArgumentError(f"two kernels are named `{name}`", hint="Pass a dictionary to give each its own name.")
+        exact = (
+            program._artifact.explanation == AS_SCHEDULED
+            if isinstance(program, Kernel)
+            else isinstance(program, Schedule)
+        )
+        programs[name] = func, exact
+    if not programs:
+        raise ArgumentError("there is nothing to export")
+    return programs
+
+
+def _cpus(targets: str | Sequence[str | CpuTarget] | None) -> list[CpuTarget]:
+    if targets is None:
+        targets = [f"cpu:{name}" for name in _USUAL_TARGETS.get(host_cpu().architecture, [""])]
+    cpus = list(dict.fromkeys(map(cpu_target, [targets] if isinstance(targets, str) else targets)))
+    if not cpus:
+        raise TargetError("expected at least one target to export for")
+    return cpus
+
+
+def _support_digest(cpu: CpuTarget) -> str:
+    return hashlib.sha256(support_module(cpu).encode()).hexdigest()
+
+
+def export(
+    funcs: object,
+    path: str | os.PathLike[str],
+    targets: str | Sequence[str | CpuTarget] | None = None,
+    *,
+    threads: int | None = None,
+    c: bool = False,
+) -> list[Path]:
+    """Compile kernels for each target into one file for `tw.load`, and return the paths written.
+
+    `funcs` is a function, a schedule or a kernel; a list of them; or a module or dictionary of them by name. A plain
+    function gets its stored tuning result, or else the automatic schedule for `threads`. The default targets cover
+    this machine's architecture. With `c`, a C header and an object file for each target are written beside `path`.
+    """
+    programs, cpus, path = _programs(funcs), _cpus(targets), Path(path)
+    threads = thread_count() if threads is None else threads
+    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, got {threads!r}")
+    if not path.name or not path.parent.is_dir():
+        raise ArgumentError(f"cannot write {path}: expected a file's name in a folder that exists")
+    sources = {name: func.script() for name, (func, _) in programs.items()}
+    for text in sources.values():
+        # Whatever `load` would refuse should fail here, not where the file is deployed.
+        parse(text)
+    extras: dict[Path, bytes] = {}
+    if c:
+        extras[path.with_suffix(".h")] = c_export.header(path.stem, {n: f for n, (f, _) in programs.items()}).encode()
+    objects: list[bytes] = []
+
+    def keep(code: bytes) -> int:
+        objects.append(code)
+        return len(objects) - 1
+
+    def entry(recipe: Recipe) -> dict[str, Any]:
+        artifact = recipe.artifact()
+        return {
+            "sizes": recipe.stored[0].key.sizes if recipe.stored else {},
+            "code": keep(artifact.code),
+            "checks": [
+                (b, axis, span and (Path(span.file).name, *astuple(span)[1:])) for b, axis, span in artifact.checks
+            ],
+            "explanation": artifact.explanation,
+            "scheduled": recipe.scheduled().script(),
+        }
+
+    builds = []
+    for cpu in cpus:
+        kernels, general = {}, {}
+        for name, (func, exact) in programs.items():
+            stored = () if exact else results_for(func, cpu, threads, borrow=True)
+            general[name], sized = (Recipe(func, cpu), []) if exact else tuned_recipes(func, cpu, threads, stored)
+            kernels[name] = [entry(recipe) for recipe in (general[name], *sized)]
+        support = {"code": keep(host_code(cpu)), "digest": _support_digest(cpu)}
+        builds.append({"cpu": {**vars(cpu), "features": sorted(cpu.features)}, "support": support, "kernels": kernels})
+        if c:
+            object_path = path.with_suffix(f".{cpu.name}.o" if len(cpus) > 1 else ".o")
+            if path in (object_path, *extras) or object_path in extras:
+                raise ArgumentError(f"two files of this export would share the name {object_path.name} or {path.name}")
+            extras[object_path] = c_export.object_code(path.stem, general, cpu)
+    archive.write(path, {"tilewright": __version__, "functions": sources, "builds": builds}, objects)
+    for extra, data in extras.items():
+        replace_file(extra, data)
+    return [path, *extras]
+
+
+class Kernels(Mapping[str, Kernel]):
+    """The kernels of an exported file, by key or as attributes. `target` is the CPU that was chosen from it."""
+
+    def __init__(self, kernels: Mapping[str, Kernel], target: CpuTarget) -> None:
+        self._kernels, self.target = kernels, target
+
+    def __getitem__(self, name: str) -> Kernel:
+        return self._kernels[name]
+
+    def __getattr__(self, name: str) -> Kernel:
+        if name not in (kernels := vars(self).get("_kernels", {})):
+            raise AttributeError(f"the file has no kernel {name!r}; it has {', '.join(kernels)}")
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kernels)
+
+    def __len__(self) -> int:
+        return len(self._kernels)
+
+    def __repr__(self) -> str:
+        return f"<Kernels {', '.join(self)} for {self.target.name}>"
+
+
+def _system(cpu: CpuTarget) -> str:
+    return "macOS" if "apple" in cpu.triple else cpu.triple.split("-")[2].capitalize()
+
+
+def _refusal(cpu: CpuTarget) -> str | None:
+    same = _system(cpu) == _system(host_cpu())
+    return cpu.why_not_runnable() if same else f"it is {_system(cpu)} code, and this machine runs {_system(host_cpu())}"
+
+
+def load(path: str | os.PathLike[str]) -> Kernels:
+    """The kernels in a file from `export`, in the build that makes the most of this CPU's features.
+
+    It compiles nothing and writes nothing. The file holds machine code, so load only what you would run.
+    """
+    manifest, objects = archive.read(path)
+    builds = {
+        CpuTarget(**each["cpu"] | {"features": frozenset(each["cpu"]["features"])}): each for each in manifest["builds"]
+    }
+    runnable = [cpu for cpu in builds if _refusal(cpu) is None]
+    if not runnable:
+        reasons = "".join(f"\n  {cpu.name}: {_refusal(cpu)}" for cpu in builds)
+        raise TargetError(f"{path} has no build that this machine can run{reasons}")
+    cpu = max(runnable, key=lambda each: (each.vector_bytes, len(each.features), each.name == host_cpu().name))
+    support = builds[cpu]["support"]
+    # Every kernel in the process shares this code, so another version's may not stand in for ours.
+    host(objects[support["code"]] if support["digest"] == _support_digest(cpu) else None)
+
+    def parts(func: PrimFunc, entry: dict[str, Any]) -> tuple[PrimFunc, CpuTarget, Artifact, partial[PrimFunc]]:
+        checks = tuple((buffer, axis, span and Span(*span)) for buffer, axis, span in entry["checks"])
+        explanation = f"loaded from {Path(path).name}\n{entry['explanation']}"
+        return func, cpu, Artifact(objects[entry["code"]], checks, explanation), partial(parse, entry["scheduled"])
+
+    kernels = {}
+    for name, (general, *sized) in builds[cpu]["kernels"].items():
+        func = parse(manifest["functions"][name])
+        variants = [(entry["sizes"], partial(Kernel, *parts(at_sizes(func, entry["sizes"]), entry))) for entry in sized]
+        kernels[name] = SizedKernel(*parts(func, general), variants) if sized else Kernel(*parts(func, general))
+    return Kernels(kernels, cpu)

@@ -1,0 +1,105 @@
+"""The SQLite file of tuning results: its schema, and what to do when it is damaged, too new or read-only."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+import time
+import uuid
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from tilewright.store.files import StoreError
+
+FORMAT_VERSION = 1
+_SCHEMA = (
+    """CREATE TABLE results (
+        function TEXT, target TEXT, threads INTEGER, sizes TEXT, origin TEXT, record TEXT,
+        PRIMARY KEY (function, target, threads, sizes, origin))""",
+    """CREATE TABLE trials (
+        function TEXT, target TEXT, threads INTEGER, sizes TEXT, space TEXT, parameters TEXT, outcome TEXT,
+        PRIMARY KEY (function, target, threads, sizes, space, parameters))""",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+_LOCK_SECONDS = 5.0
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+Statement = tuple[str, Sequence[object]]
+
+
+class StoreWarning(UserWarning):
+    """The store of tuning results could not be used as usual. Kernels are still correct."""
+
+
+def store_path() -> Path:
+    return platformdirs.user_data_path("tilewright").absolute() / "tuning.sqlite"
+
+
+def read(sql: str, values: Sequence[object] = ()) -> list[Any]:
+    """The rows of a query. A store that is missing or unusable has none."""
+    try:
+        return _transaction([(sql, values)], writing=False)
+    except StoreError as error:
+        warnings.warn(str(error), StoreWarning, stacklevel=2)
+        return []
+
+
+def write(*statements: Statement) -> None:
+    """Run all of the statements or none."""
+    _transaction(statements, writing=True)
+
+
+def _transaction(statements: Sequence[Statement], *, writing: bool, retry: bool = True) -> list[Any]:
+    path = store_path()
+    try:
+        if writing:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                path.touch(exist_ok=False)
+        elif not path.exists():
+            return []
+        inode = path.stat().st_ino
+        try:
+            return _run(path, statements, writing)
+        except sqlite3.DatabaseError as error:
+            if not retry or getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
+                raise
+            _set_aside(path, inode, error)
+    except (OSError, sqlite3.Error) as error:
+        raise StoreError(f"cannot {'write to' if writing else 'read'} the tuning store {path}: {error}") from error
+    return _transaction(statements, writing=writing, retry=False)
+
+
+def _run(path: Path, statements: Sequence[Statement], writing: bool) -> list[Any]:
+    # Readers ask for write access too, to roll back after a killed writer. SQLite settles for less if it must.
+    # There is no write-ahead log, since reading one needs a writable folder.
+    connection = sqlite3.connect(f"{path.as_uri()}?mode=rw", _LOCK_SECONDS, isolation_level=None, uri=True)
+    with contextlib.closing(connection):
+        connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+        version = connection.execute("PRAGMA user_version").fetchone()[0]
+        if version > FORMAT_VERSION:
+            raise StoreError(
+                f"the tuning store {path} has format {version}, from a newer Tilewright; it is left untouched"
+            )
+        if version == 0 and not writing:
+            return []
+        for sql in _SCHEMA if version == 0 else ():
+            connection.execute(sql)
+        rows = [row for statement in statements for row in connection.execute(*statement)]
+        connection.execute("COMMIT")
+        return rows
+
+
+def _set_aside(path: Path, inode: int, error: Exception) -> None:
+    aside = path.with_name(f"{path.name}.damaged-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:8]}")
+    # Another process may have met the same damage first, and started a new store.
+    with contextlib.suppress(FileNotFoundError):
+        if path.stat().st_ino == inode:
+            path.rename(aside)
+            message = f"the tuning store is damaged ({error}); it was set aside as {aside}"
+            warnings.warn(message, StoreWarning, stacklevel=2)
+            Path(f"{path}-journal").rename(f"{aside}-journal")
