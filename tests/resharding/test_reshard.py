@@ -139,6 +139,11 @@ def test_the_same_array_twice_survives_donation(method):
     assert array.is_deleted()
     for result, target in zip(moved, targets, strict=True):
         assert_holds(result, VALUES, target)
+    first, second = tw.reshard([moved[0]] * 2, on(XY), may_alias=False, method=method)
+    assert not pointers(first) & pointers(second)
+    first, second = tw.reshard([moved[0]] * 2, on(XY), donate=True, method=method)
+    assert first is second
+    assert_holds(first, VALUES, on(XY))
 
 
 @pytest.mark.parametrize("options", [{"cache_resharding_plans": True}, {"cache_resharding_plans": False}, {}])

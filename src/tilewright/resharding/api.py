@@ -65,7 +65,7 @@ class Transfer:
             raise ReshardError(f"expected a positive max_bytes_in_flight, got {max_bytes_in_flight!r}")
         cast = None if dtype is None else checked_dtype(dtype)
         policy = Policy(method, bool(donate), independent=True, may_stage=False)
-        self._tree = PreparedTree(like, sharding, max_bytes_in_flight, cast, policy)
+        self._tree: PreparedTree = PreparedTree(like, sharding, max_bytes_in_flight, cast, policy)
 
     def __call__(self, x: Any) -> Any:
         return self._tree.move(x)

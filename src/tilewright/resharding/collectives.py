@@ -132,7 +132,7 @@ class Search:
     def _split(
         self, teams: Sequence[Sequence[int]], cells: Sequence[int], coarse: Grid, fine: Grid
     ) -> tuple[list[int], tuple[int, ...]]:
-        """Deal each team the fine tiles of its coarse one. Gives each device's tile, and its place in the coarse one."""
+        """Deal each team the fine tiles of its coarse one. Gives each device's tile, and its place in that one."""
         common = meet(fine, self.target)
         goal, parts, place = parents(self.target, common), invert(parents(fine, coarse)), places(fine, coarse)
         hands = [(team, parts[cell]) for team, cell in zip(teams, cells, strict=True)]

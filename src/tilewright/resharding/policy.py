@@ -12,7 +12,7 @@ Method = Literal["auto", "native", "planned"]
 
 @dataclass(frozen=True)
 class Policy:
-    """`independent` forbids sharing memory with the source. `may_stage` lets "auto" assemble a CPU array on the host."""
+    """`independent` forbids sharing memory with the source. `may_stage` lets "auto" put a CPU array on the host."""
 
     method: Method
     donate: bool

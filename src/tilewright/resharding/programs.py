@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from tilewright.resharding.lowering import AXIS, run_steps
 from tilewright.resharding.plan import ReshardPlan
 from tilewright.resharding.steps import Step
 
+_KEPT_BLANK_BYTES = 64 << 10
 _MAX_QUEUED = 8
 """XLA's CPU runtime can deadlock when collectives fill its queue, which holds 32 programs for each device."""
 _receipts: deque[Any] = deque()
@@ -69,7 +70,7 @@ class Program:
     def __call__(self, shards: dict[Any, Any]) -> dict[Any, Any]:
         """From the tile on each local device of the source, the new tile on each local device of the plan."""
         if empty_handed := tuple(device for device in self._local if device not in shards):
-            shards = shards | shards_of(self._filler(empty_handed)())
+            shards = shards | self._blanks(empty_handed)
         tiles = [shards[device] for device in self._local]
         stack = jax.make_array_from_single_device_arrays(self._input.shape, self._input.sharding, tiles)
         wait(until=_MAX_QUEUED - 1)
@@ -87,14 +88,16 @@ class Program:
         with _tracing(stack):
             return self._jitted(stack)
 
-    def _filler(self, devices: tuple[Any, ...]) -> Any:
+    def _blanks(self, devices: tuple[Any, ...]) -> dict[Any, Any]:
         """Every device runs the same program, so those outside the source need a blank tile to run it on."""
         if devices not in self._fillers:
             blank = _stacked(devices, self._tile, self._input.dtype)
             zeros = jax.jit(lambda: jnp.zeros(blank.shape, blank.dtype), out_shardings=blank.sharding)
             with _tracing(blank):
-                self._fillers[devices] = zeros.lower().compile()
-        return self._fillers[devices]
+                fill = zeros.lower().compile()
+            small = math.prod(self._tile) * blank.dtype.itemsize <= _KEPT_BLANK_BYTES
+            self._fillers[devices] = cache(fill.__call__) if small else fill
+        return shards_of(self._fillers[devices]())
 
 
 cached_program = lru_cache(maxsize=512)(Program)

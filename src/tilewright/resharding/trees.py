@@ -28,9 +28,13 @@ def move_tree(tree: Any, sharding: Any, policy: Policy) -> Any:
     for path, value, target in leaves:
         with blame(path):
             routes.append(choose(value, target, policy))
-    for leaf, route in zip(leaves, routes, strict=True):
-        with blame(leaf.path):
-            moved.append(route(leaf.value))
+    tied: dict[tuple[int, Any], Any] = {}
+    for (path, value, target), route in zip(leaves, routes, strict=True):
+        # Tied leaves stay one array, unless copies are asked for.
+        if policy.independent or not isinstance(value, jax.Array) or (id(value), target) not in tied:
+            with blame(path):
+                tied[id(value), target] = route(value)
+        moved.append(tied[id(value), target])
     if policy.donate:
         _release(leaf.value for leaf in leaves)
     return jax.tree.unflatten(jax.tree.structure(tree), moved)
