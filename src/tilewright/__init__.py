@@ -50,6 +50,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "ops":
+        return importlib.import_module("tilewright.ops")
     if name not in _LAZY:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from tilewright.analysis.intervals import Interval, interval, loop_range
 from tilewright.analysis.linear import simplify
 from tilewright.errors import Span
 from tilewright.ir import dtypes
+from tilewright.ir.caching import cached_property
 from tilewright.ir.cursor import Cursor, Path
-from tilewright.ir.expr import Binary, Buffer, Expr, Load, Select, Var, conjuncts
+from tilewright.ir.expr import TRUE, Binary, Buffer, Const, Expr, Load, Select, Var, conjuncts
 from tilewright.ir.reduction import as_update, is_first_step
 from tilewright.ir.rewrite import substitute
 from tilewright.ir.stmt import Alloc, Block, Body, For, If, Let, PrimFunc, Stmt, Store, loads, operands
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Context:
     """What is known at a point of a function, in terms of loop variables, sizes and values read from memory.
 
@@ -33,8 +33,16 @@ class Context:
     block: Block | None = None
     in_init: bool = False
 
+    @cached_property
+    def _expanded(self) -> dict[Expr, Expr]:
+        return {}
+
     def expand(self, expr: Expr) -> Expr:
-        return simplify(substitute(expr, self.values), self.ranges)
+        if isinstance(expr, Const):
+            return expr
+        if (known := self._expanded.get(expr)) is None:
+            known = self._expanded[expr] = simplify(substitute(expr, self.values), self.ranges)
+        return known
 
     def given(self, condition: Expr) -> Context:
         return replace(self, conditions=(*self.conditions, *conjuncts(self.expand(condition))))
@@ -49,18 +57,34 @@ class Context:
         )
 
     def inside(self, stmt: Stmt, branch: int = 0) -> Context:
-        """The context of one of a statement's bodies."""
+        """The context of one of a statement's bodies. The statement remembers the latest, for the next question."""
+        outer, inner = stmt.memo.get(branch, (None, self))
+        if outer is not self:
+            inner = self._inside(stmt, branch)
+            stmt.memo[branch] = (self, inner)
+        return inner  # type: ignore[no-any-return]
+
+    def _inside(self, stmt: Stmt, branch: int) -> Context:
         if isinstance(stmt, For):
             return self.with_loop(stmt.var, stmt.extent)
         if isinstance(stmt, If):
             return self.given(~stmt.condition if branch else stmt.condition)
         assert isinstance(stmt, Block)
         values = {**self.values, **{axis.var: self.expand(axis.value) for axis in stmt.axes}}
-        inner = replace(self.given(stmt.predicate), values=values, block=stmt)
+        inner = replace(self if stmt.predicate is TRUE else self.given(stmt.predicate), values=values, block=stmt)
         return inner if branch else replace(inner.given(is_first_step(stmt)), in_init=True)
 
     def after(self, stmt: Stmt) -> Context:
         """The context of the statement that follows."""
+        if not isinstance(stmt, Alloc | Let):
+            return self
+        before, after = stmt.memo.get("after", (None, self))
+        if before is not self:
+            after = self._after(stmt)
+            stmt.memo["after"] = (self, after)
+        return after  # type: ignore[no-any-return]
+
+    def _after(self, stmt: Alloc | Let) -> Context:
         if isinstance(stmt, Alloc) and self.loops:
             return replace(self, depths={**self.depths, stmt.buffer: len(self.loops)})
         if not isinstance(stmt, Let):
@@ -80,6 +104,9 @@ class Context:
         )
 
 
+ROOT = Context()
+
+
 def is_inlined(let: Let, value: Expr) -> bool:
     """Whether a binding is small integer arithmetic, which analysis sees through."""
 
@@ -91,7 +118,7 @@ def is_inlined(let: Let, value: Expr) -> bool:
 
 def context_at(cursor: Cursor[Stmt]) -> Context:
     """The context in which a statement starts."""
-    context = context_at(cursor.parent).inside(cursor.parent.stmt, cursor.branch) if cursor.parent else Context()
+    context = context_at(cursor.parent).inside(cursor.parent.stmt, cursor.branch) if cursor.parent else ROOT
     for earlier in cursor.siblings[: cursor.index]:
         if isinstance(earlier, Let | Alloc):
             context = context.after(earlier)
@@ -185,5 +212,5 @@ def _in_body(
 def accesses(root: PrimFunc | Cursor[Stmt], buffers: Collection[Buffer] | None = None) -> list[Access]:
     """The accesses in a function or a statement, in program order; only those of `buffers` if it is given."""
     if isinstance(root, PrimFunc):
-        return list(_in_body(root.body, (), 0, Context(), buffers))
+        return list(_in_body(root.body, (), 0, ROOT, buffers))
     return list(_collect(root.stmt, root.path, context_at(root), buffers))

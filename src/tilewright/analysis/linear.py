@@ -89,6 +89,8 @@ def linear(expr: Expr, ranges: Ranges = _NO_RANGES) -> Linear:
     if isinstance(expr, Var):
         bounds = ranges.get(expr)
         return Linear({}, bounds[0]) if bounds and bounds[0] == bounds[1] else Linear({expr: 1})
+    if isinstance(expr, Const):
+        return Linear({}, expr.value)
     if isinstance(expr, Unary) and expr.op == "neg":
         return linear(expr.a, ranges) * -1
     if isinstance(expr, Unary) and expr.op == "cast" and (wide := _widened(expr.a, ranges)) is not None:
@@ -193,8 +195,24 @@ def slack(condition: Expr, ranges: Ranges) -> Linear | None:
     return result if a.fits(ranges) and b.fits(ranges) and result.fits(ranges) else None
 
 
+def coarsened(condition: Expr, ranges: Ranges) -> Expr:
+    """An equal condition without the terms that are too small to matter: `8*i + j < 32` is `i < 4` when j < 8."""
+    if (margin := slack(condition, ranges)) is None:
+        return condition
+    for step in sorted(
+        {math.gcd(a, b) for a in margin.terms.values() for b in margin.terms.values()} - {1}, reverse=True
+    ):
+        coarse, fine = margin.split(lambda atom, step=step: margin.terms[atom] % step == 0)  # type: ignore[misc]
+        low, high = fine.interval(ranges)
+        if fine.terms and low // step == high // step:
+            return (_exactly(coarse, step) + low // step).expr >= 0
+    return condition
+
+
 def simplify(expr: Expr, ranges: Ranges = _NO_RANGES) -> Expr:
     """An equal expression. Only index arithmetic and conditions change: floating-point code stays as written."""
+    if isinstance(expr, Const) or (isinstance(expr, Var) and expr not in ranges):
+        return expr
     if expr.dtype == INDEX:
         result = linear(expr, ranges).expr
         return expr if result == expr else result

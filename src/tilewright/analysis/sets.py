@@ -216,7 +216,12 @@ class Point:
                 return f"({left} {_SYMBOLS[op if truth else _OPPOSITES[op]]} {right})"
         return f"({self._atom(condition)} = {int(truth)})"
 
+    def _shared(self, var: Var) -> str | None:
+        return self.query.common.atoms.get(var) if self.context.depths.get(var, 0) <= self.query.shared else None
+
     def _atom(self, atom: Expr) -> str:
+        if isinstance(atom, Var) and (known := self.own.atoms.get(atom) or self._shared(atom)):
+            return known
         depths, reads = self.context.depths, bool(loads(atom))
         is_shared = not reads and all(depths.get(var, 0) <= self.query.shared for var in variables(atom))
         home = self.query.common if is_shared else self.own

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tilewright.analysis.accesses import accesses
 from tilewright.analysis.dependence import carried
 from tilewright.autoschedule.contraction import is_contraction, wants_tiles
@@ -73,18 +75,12 @@ def inline_producers(planner: Planner) -> None:
 
 def merge_rows(planner: Planner, first: Cursor[For], second: Cursor[For]) -> None:
     """Merge two nests from the outside in, for as long as the merged loop's iterations stay independent."""
-    require(
-        first.stmt.extent == second.stmt.extent and not first.stmt.buffers.isdisjoint(second.stmt.buffers), "unrelated"
-    )
-    require(bool(loops(first)) == bool(loops(second)) or not _is_elementwise(first, second), "unlike")
+    related = not first.stmt.buffers.isdisjoint(second.stmt.buffers) or bool(loops(first)) != bool(loops(second))
+    require(first.stmt.extent == second.stmt.extent and related, "the nests have nothing in common")
     keys = second.stmt.keys
     merged = planner.loop(planner.sch.merge(planner.handle(first), planner.handle(second)))
     require(not carried(merged), "the merged loop would not be parallel")
     inner = [child for child in merged.children() if isinstance(child.stmt, For)]
-    for a, b in zip(inner, inner[1:], strict=False):
+    for a, b in itertools.pairwise(inner):
         if keys.isdisjoint(a.stmt.keys) and not keys.isdisjoint(b.stmt.keys):
             planner.attempt(merge_rows, planner, a, b)
-
-
-def _is_elementwise(first: Cursor[For], second: Cursor[For]) -> bool:
-    return first.stmt.stored.isdisjoint(second.stmt.loaded)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Generic, TypeVar
 
+from tilewright.ir.caching import cached_property
 from tilewright.ir.expr import Buffer, Var
 from tilewright.ir.stmt import Block, Body, For, PrimFunc, Stmt
 

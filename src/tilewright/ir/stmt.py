@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Literal, TypeAlias
+from operator import attrgetter
+from typing import Any, Literal, TypeAlias
 
 from tilewright.errors import ArgumentError, Span
+from tilewright.ir.caching import cached_property
 from tilewright.ir.expr import TRUE, Binary, Buffer, Checked, Expr, Load, Select, Unary, Var, static
 
 Body: TypeAlias = "tuple[Stmt, ...]"
@@ -16,25 +17,28 @@ AxisKind = Literal["spatial", "reduce", "opaque"]
 Attribute: TypeAlias = "bool | int | float | str | tuple[Attribute, ...]"
 
 
+_OPERANDS: dict[type, Callable[[Any], tuple[Expr, ...]]] = {
+    Binary: attrgetter("a", "b"),
+    Load: attrgetter("indices"),
+    Unary: lambda expr: (expr.a,),
+    Select: attrgetter("condition", "a", "b"),
+    Checked: attrgetter("a", "extent"),
+}
+
+
 def operands(expr: Expr) -> tuple[Expr, ...]:
-    if isinstance(expr, Binary):
-        return (expr.a, expr.b)
-    if isinstance(expr, Load):
-        return expr.indices
-    if isinstance(expr, Unary):
-        return (expr.a,)
-    if isinstance(expr, Select):
-        return (expr.condition, expr.a, expr.b)
-    return (expr.a, expr.extent) if isinstance(expr, Checked) else ()
+    parts = _OPERANDS.get(type(expr))
+    return parts(expr) if parts else ()
 
 
 def subexpressions(*exprs: Expr) -> Iterator[Expr]:
     """Every node of the expressions, parents first, left to right."""
-    stack = list(reversed(exprs))
+    stack = list(exprs[::-1])
     while stack:
         node = stack.pop()
         yield node
-        stack.extend(reversed(operands(node)))
+        if parts := _OPERANDS.get(type(node)):
+            stack += parts(node)[::-1]
 
 
 def loads(*exprs: Expr) -> list[Load]:
@@ -62,6 +66,11 @@ class Stmt:
 
     def with_bodies(self, *bodies: Body) -> Stmt:
         return self
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """Room for what analyses have worked out about this statement."""
+        return {}
 
     @cached_property
     def children(self) -> Body:

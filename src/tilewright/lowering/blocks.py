@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright.analysis.accesses import Context, is_inlined
 from tilewright.analysis.hoisting import hoist_init
+from tilewright.analysis.linear import coarsened
 from tilewright.analysis.sets import proves
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import blocks, find_block, find_loop
@@ -46,7 +47,11 @@ def _body(body: Body, context: Context) -> Body:
 
 def _needed(condition: Expr, context: Context) -> Expr:
     terms = conjuncts(context.expand(condition))
-    return all_of(term for term in terms if loads(term) or not proves(context, term))
+    return all_of(
+        term if loads(term) else coarsened(term, context.ranges)
+        for term in terms
+        if loads(term) or not proves(context, term)
+    )
 
 
 def _statement(stmt: Stmt, context: Context) -> Body:

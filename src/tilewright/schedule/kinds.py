@@ -7,9 +7,10 @@ from dataclasses import replace
 from tilewright.analysis.allocation import place_all
 from tilewright.analysis.safety import broken_promise
 from tilewright.errors import ScheduleError
-from tilewright.ir.cursor import Cursor, find_loop, loops
+from tilewright.ir.cursor import Cursor, blocks, find_loop, loops
 from tilewright.ir.expr import static
-from tilewright.ir.stmt import MAX_UNROLLED, Attribute, Block, For, LoopKind, PrimFunc, unrolled_size, walk
+from tilewright.ir.reduction import init_nest, may_be_empty, reduction_loops
+from tilewright.ir.stmt import MAX_UNROLLED, Attribute, Block, For, LoopKind, PrimFunc, Stmt, unrolled_size, walk
 from tilewright.schedule.common import require
 
 THREAD_AXES = tuple(f"{kind}.{axis}" for kind in ("blockIdx", "threadIdx", "vthread") for axis in "xyz")
@@ -32,6 +33,18 @@ def set_kind(loop: Cursor[For], kind: LoopKind, thread: str | None = None) -> Pr
     return loop.replace(replace(stmt, kind=kind, thread=thread))
 
 
+def _stranded_inits(func: PrimFunc, unchanged: set[Stmt]) -> set[str]:
+    """The blocks whose reduction may be empty, but whose init could not stand before the reduction loops."""
+    found = set()
+    for block in blocks(func, lambda stmt: stmt not in unchanged):
+        if block.stmt.init and may_be_empty(block.stmt):
+            outer = reduction_loops(block)[:1]
+            inits = init_nest(block, outer[0], "") if outer else None
+            if inits is None or not inits[0].loaded.isdisjoint(outer[0].stmt.stored - block.stmt.stored):
+                found.add(block.stmt.name)
+    return found
+
+
 def keep_promises(old: PrimFunc, new: PrimFunc) -> PrimFunc:
     """Check the parallel, vectorized and unrolled loops that a rewrite touched, making buffers private where needed."""
     kept = set(new.body).intersection(old.body)
@@ -43,6 +56,9 @@ def keep_promises(old: PrimFunc, new: PrimFunc) -> PrimFunc:
             f"unrolling would make {copies:,} copies of a statement; the limit is {MAX_UNROLLED:,}",
             stmt,
         )
+    if any(isinstance(stmt, Block) and stmt.init and may_be_empty(stmt) for stmt in walk(changed)):
+        for name in _stranded_inits(new, kept).difference(_stranded_inits(old, kept)):
+            raise ScheduleError(f"the reduction of `{name}` may be empty, and its init could not then run on its own")
     if not any(isinstance(stmt, For) and stmt.kind in _MANNERS for stmt in walk(changed)):
         return new
     known = kept.union(walk(tuple(stmt for stmt in old.body if stmt not in kept)))

@@ -15,9 +15,8 @@ from tilewright.analysis.intervals import MAX_SIZE, Interval, loop_range
 from tilewright.analysis.linear import simplify
 from tilewright.analysis.sets import proves
 from tilewright.errors import ScheduleError
-from tilewright.ir.cursor import Cursor, blocks, find_block, find_loop
+from tilewright.ir.cursor import Cursor, find_block, find_loop
 from tilewright.ir.expr import FALSE, ONE, Const, Expr, Var, all_of, ceildiv, maximum, minimum, static
-from tilewright.ir.reduction import may_be_empty
 from tilewright.ir.rewrite import clone, map_body, nest, redirect, substitute_body, with_exprs
 from tilewright.ir.stmt import Alloc, Block, Body, For, If, Let, PrimFunc, Stmt, Store, loads, variables, walk
 from tilewright.schedule.common import Namer, independent, require, require_in_scope, without_allocs
@@ -141,14 +140,6 @@ def fuse(loops: Sequence[Cursor[For]]) -> tuple[PrimFunc, Var]:
     _require_rectangular(chain[::-1])
     for each in chain:
         _require_plain(each)
-    for block in blocks(loops[-1]):
-        feeding = variables(*(axis.value for axis in block.stmt.axes_of("reduce")))
-        mixed = len({each.var in feeding for each in chain}) > 1 and block.stmt.init and may_be_empty(block.stmt)
-        require(
-            not mixed,
-            f"the reduction of `{block.stmt.name}` may be empty, and its init needs the spatial loops apart",
-            block.stmt,
-        )
     top, fused = find_loop(func, chain[0].var), Var("_".join(each.var.name for each in chain) + "_fused")
     context = context_at(top)
     extents = [simplify(maximum(each.extent, 0), context.ranges) for each in chain]

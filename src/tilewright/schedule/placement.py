@@ -14,7 +14,7 @@ from tilewright.analysis.sets import Query, both, either, proves, same
 from tilewright.errors import ScheduleError
 from tilewright.ir.cursor import Cursor, find, find_block, find_loop
 from tilewright.ir.expr import TRUE, Buffer, Expr, Load, Var, all_of, conjuncts
-from tilewright.ir.reduction import as_update, reduction_loops
+from tilewright.ir.reduction import as_update, may_be_empty, reduction_loops, spell_out_init
 from tilewright.ir.rewrite import map_body, map_expr, substitute, with_exprs
 from tilewright.ir.stmt import Block, For, PrimFunc, Stmt, Store, loads, variables, walk
 from tilewright.schedule.common import (
@@ -64,8 +64,22 @@ def _shared_loops(old: Cursor[Block], new: Cursor[Block]) -> int:
 
 
 def _runs_within(inner: Cursor[Block], outer: Cursor[Block], shared: int) -> bool:
-    axes = list(inner.stmt.bindings)
-    return is_subset((instances(inner), axes), (instances(outer), axes), shared)
+    return is_subset(
+        (instances(inner), list(inner.stmt.bindings)), (instances(outer), list(outer.stmt.bindings)), shared
+    )
+
+
+def _runs_once_each(old: Cursor[Block], new: Cursor[Block]) -> None:
+    stmt, shared = old.stmt, _shared_loops(old, new)
+    once = all(is_injective(instances(each), list(each.stmt.bindings), shared) for each in (old, new))
+    require(
+        once,
+        f"block `{stmt.name}` would run more than once for an element",
+        stmt,
+        "Choose a loop outside the reduction loops.",
+    )
+    complete = _runs_within(old, new, shared) and _runs_within(new, old, shared)
+    require(complete, f"block `{stmt.name}` might not cover the same elements there", stmt)
 
 
 def checked_move(old: Cursor[Block], func: PrimFunc) -> PrimFunc:
@@ -76,17 +90,13 @@ def checked_move(old: Cursor[Block], func: PrimFunc) -> PrimFunc:
     require_in_scope(new)
     require_any_order(old)
     require_any_order(new)
-    shared, axes = _shared_loops(old, new), list(stmt.bindings)
-    once = all(is_injective(instances(each), axes, shared) for each in (old, new))
-    require(
-        once,
-        f"block `{stmt.name}` would run more than once for an element",
-        stmt,
-        "Choose a loop outside the reduction loops.",
-    )
-    complete = _runs_within(old, new, shared) and _runs_within(new, old, shared)
-    require(complete, f"block `{stmt.name}` might not cover the same elements there", stmt)
-    _require_same_order(old, new, stmt.buffers, shared)
+    _runs_once_each(old, new)
+    _require_same_order(old, new, stmt.buffers, _shared_loops(old, new))
+    if stmt.init and may_be_empty(stmt):
+        spelled = [spell_out_init(each.func, stmt.name) for each in (old, new)]
+        inits = [find_block(each, name) for each in spelled if find(each, name := f"{stmt.name}.empty")]
+        require(len(inits) == 2, f"the reduction of `{stmt.name}` may be empty, and its init would not then run", stmt)
+        _runs_once_each(*inits)
     return func
 
 

@@ -271,6 +271,11 @@ def reindex_write(block: Cursor[Block], buffer: Buffer, index_map: IndexMap | No
     stmt, top, store = block.stmt, outermost(block), only_store(block.stmt)
     old = _single_element(stmt, buffer)
     extents, element = _staged(block, old, index_map, label, buffer.dtype, scope)
+    require(
+        extents.keys().isdisjoint(a.var for a in stmt.axes_of("reduce")),
+        "its output cannot be indexed by a reduce axis",
+        stmt,
+    )
     alone = buffer not in top.stmt.keys and all(access.is_under(block) for access in accesses(top, {buffer}))
     require(alone and store.buffer is buffer, f"another block uses `{buffer.name}` in the same loops", stmt)
     require(

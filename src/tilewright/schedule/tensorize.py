@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilewright.analysis.accesses import context_at
 from tilewright.analysis.hoisting import hoist_init
 from tilewright.analysis.intervals import loop_range
-from tilewright.analysis.linear import linear, simplify
+from tilewright.analysis.linear import coarsened, linear, simplify
 from tilewright.errors import ScheduleError
 from tilewright.intrinsics import TensorIntrin
 from tilewright.ir.cursor import Cursor, blocks, find_block
@@ -148,7 +148,7 @@ def tensorize(target: Cursor[Stmt], intrinsic: TensorIntrin, name: Namer) -> Pri
 
     flat = map_body(flat, lambda each: with_exprs(each, lambda expr: map_expr(expr, tidy)))
     matcher.body(flat, _flattened(intrinsic.desc.body, []), stmt)
-    guard = all_of(guards)
+    guard = all_of(coarsened(term, ranges) for term in conjuncts(all_of(guards)))
     whole = (
         len(set(guards)) <= 1
         and not loads(guard)

@@ -1,0 +1,234 @@
+"""Random calls of every primitive. Most are legal often, and none is filtered for legality beforehand."""
+
+import re
+
+import tilewright as tw
+from fuzz.programs import DTYPES
+from tilewright import script as T
+from tilewright.ir.cursor import blocks
+
+_INTRINSIC = """
+def desc(A: T.Buffer((2,), dtype), B: T.Buffer((2,), dtype), C: T.Buffer((2,), dtype)):
+    for i in range(2):
+        C[i] = A[i] + B[i]
+
+def impl(A: T.Buffer((2,), dtype), B: T.Buffer((2,), dtype), C: T.Buffer((2,), dtype)):
+    for i in T.vectorized(2):
+        C[i] = B[i] + A[i]
+"""
+for _dtype in set(DTYPES):
+    tw.TensorIntrin.register(f"fuzz_add_{_dtype}", **T.parse(_INTRINSIC, {"dtype": _dtype}), override=True)
+
+
+class Steps:
+    """Each public method makes one or two calls on the schedule."""
+
+    def __init__(self, random, sch, dtype):
+        self._random, self._sch, self._dtype = random, sch, dtype
+
+    def _pick(self, items):
+        if not items:
+            raise tw.ScheduleError("nothing to pick")
+        return self._random.choice(list(items))
+
+    def _block(self, wanted=lambda block: True):
+        found = [cursor.stmt for cursor in blocks(self._sch.func)]
+        return self._pick([block for block in found if wanted(block) or self._random.random() < 0.1]).name
+
+    def _reduction(self):
+        return self._block(lambda block: block.axes_of("reduce"))
+
+    def _loops(self, block=None):
+        return self._sch.get_loops(block or self._block())
+
+    def _loop(self, block=None):
+        return self._pick(self._loops(block))
+
+    def _factor(self):
+        return self._pick((1, 2, 2, 3, 3, 4, 4, 5, 8))
+
+    def _read(self, block):
+        return self._pick(range(len(self._sch.get(block).reads)))
+
+    def _map(self, rank):
+        indices = [f"i{n}" for n in range(rank)]
+        outputs, factor = self._random.sample(indices, rank), self._factor()
+        if outputs:
+            first = outputs.pop()
+            other = self._pick(outputs or ["1"])
+            forms = [
+                [first],
+                [f"{first} // {factor}", f"{first} % {factor}"],
+                [f"{first} + {other}"],
+                [f"{first} * 2 + 1"],
+            ]
+            for part in self._pick([*forms, forms[1], [f"{first} // 2"], [f"{first} ^ ({other} % 2)"]]):
+                outputs.insert(self._random.randint(0, len(outputs)), part)
+        return f"lambda {', '.join(indices)}: ({''.join(f'{each}, ' for each in outputs)})"
+
+    def split(self):
+        a, b = self._factor(), self._factor()
+        self._sch.split(self._loop(), self._pick([[None, a], [None, a], [None, a], [a, None], [None, a, b], [a, b]]))
+
+    def reorder(self):
+        loops = self._loops()
+        self._sch.reorder(*self._random.sample(loops, self._random.randint(min(2, len(loops)), len(loops))))
+
+    def fuse(self):
+        loops = self._loops()
+        start = self._pick(range(len(loops) - 1))
+        self._sch.fuse(*loops[start : start + self._pick((2, 2, 3))])
+
+    def loop_partition(self):
+        self._sch.loop_partition(self._loop(), self._pick([[self._factor(), None], [1, 2, None]]))
+
+    def merge(self):
+        self._sch.merge(*self._pick(list(zip(self._loops(), self._loops(), strict=False))))
+
+    def fission(self):
+        self._sch.fission(self._loop(), self._pick((1, 1, 2, 3)))
+
+    def add_unit_loop(self):
+        self._sch.add_unit_loop(self._pick([self._block(), self._loop()]))
+
+    def reorder_block_iter_var(self):
+        count = len(self._sch.get(block := self._block()).axes)
+        self._sch.reorder_block_iter_var(block, self._random.sample(range(count), count))
+
+    def specialize(self):
+        self._sch.specialize(f"{self._pick(self._sch.func.sizes).name} <= {self._factor()}")
+
+    def parallel(self):
+        self._sch.parallel(self._loop())
+
+    def vectorize(self):
+        self._sch.vectorize(self._pick(self._loops()[self._pick((0, -1, -1, -2)) :]))
+
+    def unroll(self):
+        loop = self._loop()
+        if getattr(self._sch.get(loop).extent, "value", 0) <= 8:
+            self._sch.unroll(loop)
+
+    def bind(self):
+        self._sch.bind(self._loop(), self._pick(("blockIdx.x", "threadIdx.x")))
+
+    def prefetch(self):
+        self._sch.prefetch(self._loop(block := self._block()), block, self._read(block), self._factor())
+
+    def annotate(self):
+        self._sch.annotate(target := self._pick([self._block(), self._loop()]), "note", [1, 'a"\n', 2.5])
+        if self._random.random() < 0.7:
+            self._sch.unannotate(target, "note")
+
+    def cache_read(self):
+        self._sch.cache_read(
+            block := self._block(), self._read(block), "local", self._pick([None, None, [self._block()]])
+        )
+
+    def cache_write(self):
+        self._sch.cache_write(self._block(), 0, "local", self._pick([None, None, None, [self._block()]]))
+
+    def reindex(self):
+        self._sch.reindex(block := self._block(), self._pick([("write", 0), ("read", self._read(block))]))
+
+    def reindex_cache_read(self):
+        self._sch.reindex_cache_read(
+            block := self._block(), self._read(block), "local", self._map(len(self._sch.get(block).axes))
+        )
+
+    def reindex_cache_write(self):
+        self._sch.reindex_cache_write(block := self._block(), 0, "local", self._map(len(self._sch.get(block).axes)))
+
+    def stage_operand(self):
+        self._sch.stage_operand(self._block(), self._pick((0, 1)))
+
+    def compute_at(self):
+        block = self._block(self._is_local)
+        self._sch.compute_at(
+            block,
+            self._loop(self._pick(self._sch.get_consumers(block))),
+            self._random.random() < 0.3,
+            self._pick((-1, -1, -2, 0)),
+        )
+
+    def reverse_compute_at(self):
+        block = self._block(self._has_producer)
+        self._sch.reverse_compute_at(
+            block, self._loop(self._pick(self._sch.get_producers(block))), self._random.random() < 0.3
+        )
+
+    def _is_local(self, block):
+        return block.stored.isdisjoint(self._sch.func.buffers)
+
+    def _has_producer(self, block):
+        return any((block.loaded - block.stored) & stmt.stored for stmt in self._sch.func.body)
+
+    def compute_inline(self):
+        self._sch.compute_inline(self._block(self._is_local))
+
+    def reverse_compute_inline(self):
+        self._sch.reverse_compute_inline(self._block(self._has_producer))
+
+    def fuse_reduction_epilogue(self):
+        self._sch.fuse_reduction_epilogue(block := self._reduction(), self._pick(self._sch.get_consumers(block)))
+
+    def decompose_reduction(self):
+        self._sch.decompose_reduction(block := self._block(lambda each: each.init), self._loop(block))
+
+    def compose_reduction(self):
+        self._sch.compose_reduction(self._pick(self._sch.get_producers(block := self._reduction())), block)
+
+    def isolate_reduction(self):
+        self._sch.isolate_reduction(self._reduction())
+
+    def rfactor(self):
+        self._sch.rfactor(self._pick(self._loops(self._reduction())[-2:]), self._pick((0, -1, 1)))
+
+    def transform_layout(self):
+        block = self._block(self._is_local)
+        rank = len(self._pick(self._sch.get(block).writes[:1]).shape)
+        self._sch.transform_layout(block, ("write", 0), self._map(rank), self._pick((None, 0, 7)))
+
+    def transform_block_layout(self):
+        self._sch.transform_block_layout(block := self._block(), self._map(len(self._sch.get(block).axes)))
+
+    def pad_einsum(self):
+        self._sch.pad_einsum(block := self._block(), [self._factor() for _ in self._sch.get(block).axes])
+
+    def set_scope(self):
+        self._sch.set_scope(self._block(self._is_local), 0, "local")
+
+    def storage_align(self):
+        self._sch.storage_align(self._block(self._is_local), 0, self._pick((0, -1, -2)), self._factor(), 1)
+
+    def blockize(self):
+        self._sch.blockize(self._pick([self._loop(), self._loop(), [self._block()]]))
+
+    def tensorize(self):
+        block = self._block(lambda each: re.fullmatch(r"\S+\[.*\] = \w+\[[^]]*\] \+ \w+\[[^]]*\]", repr(each.body[-1])))
+        if self._random.random() < 0.7 and not self._sch.get(block).axes_of("reduce"):
+            self._sch.pad_einsum(block, [2] * len(self._sch.get(block).axes))
+        self._sch.tensorize(
+            self._sch.split(self._pick(self._loops(block)[-1:]), [None, 2])[1], f"fuzz_add_{self._dtype}"
+        )
+
+    def sample_categorical(self):
+        self._sch.split(self._loop(), [None, self._sch.sample_categorical([2, 3, 4], [0.5, 0.25, 0.25])])
+
+    def sample_perfect_tile(self):
+        self._sch.split(loop := self._loop(), self._sch.sample_perfect_tile(loop, self._pick((2, 3)), 4))
+
+    def sample_partitioned_tile(self):
+        self._sch.split(loop := self._loop(), self._sch.sample_partitioned_tile(loop, 3, 1, 2))
+
+    def sample_compute_location(self):
+        self._sch.compute_at(block := self._block(self._is_local), self._sch.sample_compute_location(block))
+
+
+NAMES = [name for name in vars(Steps) if not name.startswith("_")]
+_COMMON = {"split": 7, "reorder": 3, "compute_at": 5, "reverse_compute_at": 5, "vectorize": 4, "tensorize": 6}
+_COMMON |= dict.fromkeys(
+    ("fuse", "parallel", "rfactor", "cache_write", "fuse_reduction_epilogue", "fission", "merge"), 2
+)
+_COMMON |= dict.fromkeys(("compose_reduction", "reverse_compute_inline", "decompose_reduction"), 2)
+WEIGHTS = [_COMMON.get(name, 1) for name in NAMES]
