@@ -37,7 +37,8 @@ def _print_export(answer: Plan, export: Export, as_json: bool) -> None:
         print(json.dumps(document, indent=2))
     else:
         variables = [f"{name}={shlex.quote(value)}" for name, value in answer.vllm_environment().items()]
-        model = answer.model.removesuffix("/config.json") if answer.exact else "MODEL"
+        model = answer.model.removesuffix("/config.json")
+        model = model if answer.exact and not model.endswith((".json", ".safetensors")) else "MODEL"
         print(printable(" ".join([*variables, shlex.join(["vllm", "serve", model, *answer.vllm_flags()])])))
 
 

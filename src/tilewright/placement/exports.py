@@ -85,6 +85,8 @@ def device_map(candidate: Candidate) -> dict[str, int | str]:
     devices = [_torch_device(stage[0].devices[0]) for stage in candidate.stages]
     if len(devices) == 1:
         return {"": devices[0]}
+    if len({stage[0].devices[0].node for stage in candidate.stages}) > 1:
+        raise PlanError("a device map covers one machine, and this model needs several")
     if model.origin != "config":
         raise PlanError("a device map needs the names of the model's modules; plan from its config.json")
 

@@ -39,8 +39,8 @@ def parse_count(count: object) -> int | None:
         count = Fraction(found[1].replace(",", "")) * 10 ** _POWERS[found[2]]
     if isinstance(count, bool) or not isinstance(count, numbers.Real):
         return None
-    if not 0 <= float(count) <= MAX_PARAMETERS or not float(count).is_integer():
-        raise ModelError(f"a parameter count must be a whole number from 0 to 10^15, got {float(count):g}")
+    if count < 0 or not count <= MAX_PARAMETERS or not float(count).is_integer():
+        raise ModelError("a parameter count must be a whole number from 0 to 10^15")
     return int(float(count))
 
 

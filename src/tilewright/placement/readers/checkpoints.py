@@ -88,6 +88,10 @@ def reconcile(model: Model, headers: Headers) -> Model:
     notes = model.notes + headers.notes
     if absent:
         notes += (f"The weights lack {len(absent)} tensors, such as {absent[0]}. The plan follows config.json.",)
+    beyond = f"{model.layer_prefix.removeprefix(prefix)}.{len(layers)}."
+    # DeepSeek-V3 stores a module for speculative decoding after its last layer.
+    if model.architecture != "deepseek_v3" and any(name.startswith(beyond) for name in stored):
+        notes += (f"The weights hold more layers than the {len(layers)} of config.json, which the plan follows.",)
     quantized = model.quantized
     if quantized and not quantized.bits and not absent:
         quantized = replace(quantized, bits=8)  # Every matrix has its stored size, so the layout need not be known.
