@@ -30,7 +30,7 @@ def test_tune_then_export(run, tmp_path, monkeypatch):
     monkeypatch.setattr(
         workshop, "time_kernels", stopwatch(lambda p: 0.004 if (first.append(p) or first[0]) == p else 0.002)
     )
-    monkeypatch.setattr(tune, "tune", lambda *arguments, **options: tw.tune(*arguments, **options, max_trials=4))
+    monkeypatch.setattr(tune, "tune", lambda *arguments, **options: tw.tune(*arguments, **options, max_trials=2))
     status, out, err = run("tune kernels.py --budget 600 --csv trials.csv --svg map.svg --export-results results.json")
     assert status == 0
     assert "best so far 2 ms (2.00×)" in err

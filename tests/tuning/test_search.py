@@ -19,11 +19,14 @@ from tilewright import script as T
 from tilewright.autoschedule.knobs import ContractionShape
 from tilewright.driver.kernel import Kernel
 from tilewright.hardware import cpu_target
-from tilewright.tuning import StoreWarning, TuningError, cost, store_path, workshop
+from tilewright.tuning import StoreWarning, Trial, TuningError, cost, store_path, workshop
+from tilewright.tuning.proposer import Proposer
 from tilewright.tuning.session import is_faster
+from tilewright.tuning.spaces import RuleSpace, Space
 from tilewright.tuning.timer import Timing
 
 AMPLE = 600
+REAL_TIMING = workshop.time_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -58,9 +61,9 @@ def test_a_schedule_function_is_searched_checked_and_remembered(clock):
 
 
 def test_the_rules_parameters_are_searched(clock):
-    usual = tw.tune(matmul, AMPLE, max_trials=1, fresh=True).default.parameters
-    clock(stopwatch(lambda point: 0.010 - 0.003 * (point["C.mr"] != usual["C.mr"])))
-    result = tw.tune(matmul, AMPLE, max_trials=8, fresh=True)
+    usual = RuleSpace(matmul, cpu_target(), 2).schedule({})[1].parameters
+    clock(stopwatch(lambda point: 0.010 if point == usual else 0.007))
+    result = tw.tune(matmul, AMPLE, max_trials=6)
     assert result.speedup == pytest.approx(10 / 7)
     assert not [trial for trial in result.trials if trial.status in ("wrong", "error", "crashed")]
     assert any("vector registers" in trial.detail for trial in result.trials if trial.status == "pruned")
@@ -122,7 +125,7 @@ def test_noise_alone_is_seldom_called_a_gain():
     assert verdicts(1.08) >= 285
 
 
-def test_the_callers_arrays_are_never_touched(monkeypatch):
+def test_the_callers_arrays_are_never_touched(clock):
     @T.prim_func
     def accumulate(X: T.Buffer((3,), "float32"), Y: T.Buffer((1,), "float32")):
         for i in range(3):
@@ -130,12 +133,11 @@ def test_the_callers_arrays_are_never_touched(monkeypatch):
                 v = T.axis.remap("R", [i])
                 Y[0] = Y[0] + X[v]
 
-    monkeypatch.undo()
-    monkeypatch.setattr("tilewright.store.database.write", lambda *statements: None)
+    clock(REAL_TIMING)
     # Shared memory, because a write to it would show even from a worker.
     y = np.frombuffer(mmap.mmap(-1, 4), np.float32)
     x = np.array([1, 2, 3], np.float32)
-    result = tw.tune(accumulate, AMPLE, args=[x, y], max_trials=2)
+    result = tw.tune(accumulate, AMPLE, args=[x, y], max_trials=1)
     assert y[0] == 0
     result.kernel(x, y)
     assert y[0] == 6
@@ -145,7 +147,10 @@ def test_example_arguments_fix_sizes_and_supply_indices():
     x, index = np.arange(5, dtype=np.float32), np.array([4, 0, 4], np.int32)
     result = tw.tune(gather, AMPLE, args=[x, index, np.zeros(3, np.float32), 2.0], schedule=split)
     assert result.sizes == {"n": 5, "m": 3}
-    assert "tuned" in tw.jit(gather).explain().partition("at ")[2]
+    assert "at n=5, m=3: tuned" in tw.jit(gather).explain()
+    for kernel, count in itertools.product((result.kernel, tw.jit(gather)), (3, 2)):
+        kernel(x, index[:count], y := np.empty(count, np.float32), 2.0)
+        np.testing.assert_array_equal(y, 2 * x[index[:count]])
     with pytest.raises(tw.TilewrightError, match=r"bounds|outside"):
         tw.tune(gather, AMPLE, args=[x, index + 1, np.zeros(3, np.float32), 2.0], schedule=split, fresh=True)
 
@@ -210,6 +215,23 @@ def test_a_failure_is_not_repeated_on_resuming(tmp_path):
     )
 
 
+def test_the_proposer_climbs_from_a_bad_start():
+    class Bowl(Space):
+        schedule = learn = None
+
+        def alternatives(self, name, point):
+            return [2**power for power in range(8) if 2**power != point[name]]
+
+    def trial(point):
+        misses = (math.log2(point[name] / best) for name, best in zip("abcd", (8, 64, 4, 32), strict=True))
+        return Trial(point, "ok", 1.0, 1 / (1 + 0.05 * sum(miss**2 for miss in misses)))
+
+    proposer, trials = Proposer(Bowl(double, "", "", {}), 0), [trial(dict.fromkeys("abcd", 1))]
+    while len(trials) < 30:
+        trials += map(trial, proposer.propose(trials, 2))
+    assert max(each.speedup for each in trials) >= 0.95
+
+
 def test_the_budget_ends_a_hang():
     result = tw.tune(double, 0.5, schedule=lambda sch: time.sleep(AMPLE), timeout=AMPLE)
     assert result.winner is None
@@ -268,4 +290,4 @@ def test_the_model_knows_registers_caches_and_padding():
     assert min(slowdown(mr=1), slowdown(kc=8), slowdown(kc=4096), slowdown(mc=6), slowdown(mr=12, nr=32)) > 1.05
     assert slowdown(replace(product, m=8), mr=4) < 1
     assert cost.objection(product, good, cpu) is None
-    assert "27 vector registers" in cost.objection(product, replace(good, mr=12), cpu)
+    assert "16 vector registers" in cost.objection(product, replace(good, mr=12), cpu)

@@ -35,7 +35,7 @@ def is_tuned(func=double):
 
 
 def test_jit_uses_the_best_result_for_its_function_and_threads(monkeypatch):
-    assert "automatic schedule" in tw.jit(double).explain()
+    assert "automatic" in tw.jit(double).explain()
     assert not store_path().exists()
     stored(factor=16)
     stored(factor=32, origin="another", speedup=2.0)

@@ -81,9 +81,7 @@ class Recipe:
                 cause = printable(str(error).partition("\n")[0])
                 remarks.append(f"the trace from {_provenance(record)} no longer replays: {cause}")
         schedule, notes = plan_schedule(self.func, self.cpu, self.threads)
-        return Outcome(
-            schedule.func, lower(schedule.func, self.cpu), "\n".join(["automatic schedule", *remarks, *notes])
-        )
+        return Outcome(schedule.func, lower(schedule.func, self.cpu), "\n".join([*notes, *remarks]))
 
     def module(self, symbol: str) -> str:
         return emit_module(self.outcome.lowered.func, self.func.outputs, self.cpu, symbol)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -75,9 +74,9 @@ class Record:
         kinds |= {"threads": int, "sizes": dict, "parameters": dict, "trace": (list, dict, str)}
         for name, kind in kinds.items():
             value = data.get(name) if isinstance(data, dict) else None
-            if not isinstance(value, kind) or (isinstance(value, int | float) and not 0 <= value < math.ldexp(1, 53)):
+            if not isinstance(value, kind) or (isinstance(value, int | float) and not 0 <= value < 1 << 53):
                 raise ValueError(f"a result has no valid {name!r}")
-        if not all(isinstance(size, int) for size in data["sizes"].values()):
+        if not all(isinstance(size, int) and 0 <= size < 1 << 40 for size in data["sizes"].values()):
             raise ValueError("a result has no valid 'sizes'")
         fields = {name: data[name] for name in kinds}
         return cls(Key(*(fields.pop(name) for name in ("function", "target", "threads", "sizes"))), **fields)

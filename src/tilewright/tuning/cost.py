@@ -27,12 +27,15 @@ class Tiling:
     kc: int
     is_dot: bool = False
     """Vectors run along the reduction, so each element of the tile takes a register."""
+    pack_rows: str = "none"
+    pack_columns: str = "whole"
 
     @classmethod
     def of(cls, product: ContractionShape, point: Point) -> Tiling:
         whole = {"mr": 1, "nr": 1, "mc": product.m, "nc": product.n, "kc": product.k}
         mr, nr, mc, nc, kc = (max(point.get(f"{product.block}.{name}", usual), 1) for name, usual in whole.items())
-        return cls(mr, nr, mc, nc, kc, is_dot=f"{product.block}.kc" not in point)
+        packing = {name: point.get(f"{product.block}.{name}", "none") for name in ("pack_rows", "pack_columns")}
+        return cls(mr, nr, mc, nc, kc, f"{product.block}.kc" not in point, **packing)
 
 
 def _lanes(product: ContractionShape, cpu: CpuTarget) -> int:
@@ -50,11 +53,10 @@ def _registers(rows: int, vectors: int) -> int:
 
 
 def objection(product: ContractionShape, tiling: Tiling, cpu: CpuTarget) -> str | None:
-    tile = f"a {tiling.mr}×{tiling.nr} register tile"
-    if (needed := _registers(tiling.mr, _vectors(product, tiling, cpu))) > cpu.vector_registers + 1:
-        return f"{tile} needs {needed} vector registers, and there are {cpu.vector_registers}"
+    if _registers(tiling.mr, _vectors(product, tiling, cpu)) > cpu.vector_registers + 1:
+        return f"the tile needs more than the {cpu.vector_registers} vector registers"
     if tiling.mr > 2 * product.m or tiling.nr > 2 * max(product.n, cpu.lanes(4)):
-        return f"{tile} would be mostly padding in a {product.m}×{product.n} result"
+        return f"the register tile would be mostly padding in a {product.m}×{product.n} result"
     return None
 
 
@@ -71,9 +73,14 @@ def cycles(product: ContractionShape, tiling: Tiling, cpu: CpuTarget) -> float:
     step = max(mr * vectors / _PORTS, (mr + vectors + 2 * spills) / _PORTS, _LATENCY) + 0.25
     step *= 1 + 0.1 * _overflow(kc * (mr + nr) * width, cpu.l1_bytes)
     step *= 1 + 0.3 * _overflow(kc * min(mc, nc) * width, cpu.l2_bytes)
+    if tiling.pack_columns == "none" and not tiling.is_dot:
+        # Unpacked, a panel of columns is spread over whole rows of its operand, and soon evicts itself.
+        step *= 1 + 0.3 * _overflow(kc * n * width, cpu.l2_bytes)
     tiles = math.ceil(m / mr) * math.ceil(n / nr)
     steps = k / _lanes(product, cpu) if tiling.is_dot else k
     arithmetic = tiles * (steps * step + math.ceil(k / kc) * (2 * mr * vectors + _TILE_OVERHEAD))
     rows, columns = math.ceil(m / mc), math.ceil(n / nc)
     traffic = (m * columns + n * rows) * k * width / _MEMORY_BYTES_PER_CYCLE
-    return arithmetic + traffic
+    # One copy about pays for itself, so only the repeats count.
+    copies = m * (columns - 1) * (tiling.pack_rows == "tile") + n * (rows - 1) * (tiling.pack_columns == "tile")
+    return arithmetic + traffic + 2 * copies * k * width / _MEMORY_BYTES_PER_CYCLE

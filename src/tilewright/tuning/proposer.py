@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.tuning.results import SAME_CODE, Point, Trial, fastest_first, identity
+from tilewright.tuning.results import Point, Trial, fastest_first, identity
 from tilewright.tuning.spaces import Space
 from tilewright.tuning.surrogate import Array, expected_improvement, predict
 
 _PARENTS, _COMPOUND_MOVES, _POOL, _REMEMBERED = 3, 50, 300, 120
 _TRUST_IN_MODEL = 0.5
+_CAUTION, _DARING = 0.015, 0.7
+"""A short search does best near what works: each change is expected to cost this, and doubt counts for this share."""
 _SLOWEST = 1.0
 """Log times are cut off this far above the best, so that one dreadful candidate does not flatten the rest."""
 
@@ -49,8 +51,8 @@ class Proposer:
     def __init__(self, space: Space, seed: int) -> None:
         self._space, self._random = space, random.Random(seed)
         self._asked: set[str] = set()
-        self.pruned: dict[str, Point] = {}
-        """One point for each reason that the model gave for ruling points out."""
+        self.pruned: dict[str, Trial] = {}
+        """The single changes that the model ruled out. Compound ones would only repeat them."""
 
     def _moves(self, parent: Point) -> Iterator[_Move]:
         """Every change of one parameter, then random changes of two or three."""
@@ -67,10 +69,10 @@ class Proposer:
         for move in (move for parent in parents for move in self._moves(parent)):
             if (name := identity(move.point)) in tried or self._key(move) in self._asked:
                 continue
-            if objection := self._space.objection(move.parent, move.changes):
-                self.pruned.setdefault(objection, move.point)
-            else:
+            if (objection := self._space.objection(move.parent, move.changes)) is None:
                 pool[name] = move
+            elif len(move.changes) == 1:
+                self.pruned[name] = Trial(move.point, "pruned", detail=objection)
         moves = list(pool.values())
         return moves if len(moves) <= _POOL else self._random.sample(moves, _POOL)
 
@@ -97,7 +99,7 @@ class Proposer:
         if len(timed) > _REMEMBERED:
             timed = timed[: _REMEMBERED // 2] + self._random.sample(timed[_REMEMBERED // 2 :], _REMEMBERED // 2)
         # A failure counts as a poor time, which steers the search away from its like.
-        failed = [trial.parameters for trial in trials if not trial.speedup and trial.detail != SAME_CODE]
+        failed = [trial.parameters for trial in trials if not trial.speedup]
         failed = [point for point in failed if point.keys() == pool[0].parent.keys()][-20:]
         moves = [*(_Move(trial.parameters, {}) for trial in timed), *(_Move(point, {}) for point in failed), *pool]
         known = len(timed) + len(failed)
@@ -107,7 +109,8 @@ class Proposer:
         features = 0.6 * _features([move.point for move in moves])
         residuals = costs - prior[:known]
         mean, deviation = predict(features[:known], residuals, features[known:])
-        gain = expected_improvement(mean + prior[known:], deviation, costs.min()) + 1e-12
+        mean += prior[known:] + _CAUTION * np.array([len(move.changes) for move in pool])
+        gain = expected_improvement(mean, _DARING * deviation, costs.min()) + 1e-12
         chosen = []
         for _ in range(min(count, len(pool))):
             chosen.append(index := int(gain.argmax()))

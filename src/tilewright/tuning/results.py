@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 Point = Mapping[str, Any]
 """A value for each parameter: a number, a string or a list of numbers."""
 Status = Literal["ok", "dropped", "pruned", "wrong", "crashed", "timeout", "error"]
-SAME_CODE = "the same code as an earlier candidate"
 
 
 def identity(point: Point) -> str:

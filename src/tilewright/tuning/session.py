@@ -23,24 +23,23 @@ from tilewright.store.database import StoreWarning
 from tilewright.store.files import StoreError
 from tilewright.tuning.errors import TuningError
 from tilewright.tuning.proposer import Proposer
-from tilewright.tuning.results import SAME_CODE, Point, Trial, TuneResult, fastest_first, identity
+from tilewright.tuning.results import Point, Trial, TuneResult, fastest_first, identity
 from tilewright.tuning.spaces import RuleSpace, Space
 from tilewright.tuning.timer import Timing
 from tilewright.tuning.worker import Failure
 from tilewright.tuning.workshop import Candidate, Workshop
 
-_LEAST_GAIN = 1.01
 _DROP_BELOW = 0.8
 """A candidate whose first round is below this share of the second-best speed gets no more. The best may be luck."""
-_FINAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.015, 5, 101
+_FINAL_SECONDS, _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 0.015, 3, 5, 101
 _GRACE_SECONDS = 1.0
 
 
 def is_faster(ratios: Timing) -> bool:
-    """Whether the median of the rounds' speedups is above 1 by more than 1% and by three of its standard errors."""
-    error = 1.86 * ratios.spread / math.sqrt(len(ratios.samples))
-    wins = sum(ratio > 1 for ratio in ratios.samples)
-    return ratios.median * (1 - 3 * error) > 1 and ratios.median > _LEAST_GAIN and wins > 0.7 * len(ratios.samples)
+    """Whether the median speedup is above 1 by three standard errors, and by 1%: more, when the rounds are few."""
+    rounds, wins = len(ratios.samples), sum(ratio > 1 for ratio in ratios.samples)
+    error = 1.86 * ratios.spread / math.sqrt(rounds)
+    return ratios.median * (1 - 3 * error) > 1 and ratios.median > 1 + max(0.01, 0.15 / rounds) and wins > 0.7 * rounds
 
 
 class Session:
@@ -69,11 +68,12 @@ class Session:
         self.base: Candidate | None = None
         self.trials: dict[str, Trial] = {}
         self.earlier: dict[str, Trial] = {}
+        self.pruned: dict[str, Trial] = {}
         self.candidates: dict[str, Candidate] = {}
         self.promising: set[str] = set()
         self.codes: dict[bytes, str] = {}
         self.record: records.Record | None = None
-        self.interrupted = self.unwritable = self.exhausted = False
+        self.interrupted = self.unwritable = self.exhausted = self.record_was_tried = False
 
     @property
     def known(self) -> list[Trial]:
@@ -115,15 +115,16 @@ class Session:
         leaders = [trial.parameters for trial in fastest_first(self.earlier.values()) if trial.status == "ok"][:3]
         leaders += [self.record.parameters] if self.record and self.record.parameters not in leaders else []
         self._batch([point for point in leaders if identity(point) not in self.trials])
+        self.record_was_tried = self._left() > 0
         proposer, built, room = Proposer(self.space, seed + len(self.earlier)), 0, max_trials or math.inf
+        self.pruned = proposer.pruned
         while self._left() > 0 and built < room:
             if not (requests := proposer.propose(self.known, int(min(self.workshop.width, room - built)))):
                 self.exhausted = True
                 break
             self._batch(requests)
             built += len(requests)
-        for objection, point in proposer.pruned.items():
-            self.trials.setdefault(identity(point), Trial(point, "pruned", detail=objection))
+            self.stop = self.end - self._reserve()
         self.stop = self.end + _GRACE_SECONDS
         if self._finals():
             # A search that stopped at `max_trials` did not use its budget, so another may go on from it.
@@ -173,15 +174,19 @@ class Session:
             self._give_up(answer, "measured")
             return False
         self.default = replace(self.default, seconds=answer[0].median, speedup=1.0)
-        self.run_limit = self.timeout or 1 + 12 * (time.monotonic() - began)
+        # A schedule function may be far slower than the rules and still be worth tuning.
+        slack = 1 if isinstance(self.space, RuleSpace) else max(1, self.budget / 3)
+        self.run_limit = self.timeout or slack + 12 * (time.monotonic() - began)
         return True
 
     def _turn(self) -> float:
-        """How long one kernel's turn in a final round takes."""
-        return _FINAL_SECONDS + 2 * (self.default.seconds or 0)
+        """How long a turn in a final round takes, on average over the default and the leader."""
+        calls = [trial.seconds or 0 for trial in (self.default, *self._leaders()[:1])]
+        # The timer calls a kernel at least twice, unless it is very slow.
+        return sum(call if call > 20 * _FINAL_SECONDS else _FINAL_SECONDS + 2 * call for call in calls) / len(calls)
 
     def _reserve(self) -> float:
-        return min(max(min(0.15 * self.budget, 12), 5 * _FEWEST_ROUNDS * self._turn()), 0.4 * self.budget)
+        return min(max(min(0.15 * self.budget, 12), 5 * _USUAL_ROUNDS * self._turn()), 0.4 * self.budget)
 
     def _batch(self, requests: Sequence[Point]) -> None:
         for request, candidate in zip(requests, self._build(requests), strict=True):
@@ -210,11 +215,12 @@ class Session:
     def _screen(self, candidate: Candidate) -> Trial:
         assert self.base is not None
         point, name = candidate.draw.parameters, identity(candidate.draw.parameters)
-        if self.codes.setdefault(hashlib.sha256(candidate.artifact.code).digest(), name) != name:
-            return Trial(point, "pruned", detail=SAME_CODE)
+        if twin := self.trials.get(self.codes.setdefault(hashlib.sha256(candidate.artifact.code).digest(), name)):
+            return Trial(point, "pruned", twin.seconds, twin.speedup, "the same code as an earlier candidate")
         if candidate is self.base:
             return self.default
-        least = _DROP_BELOW * sorted([0, 0, *(trial.speedup or 0 for trial in self.trials.values())])[-2]
+        speeds = sorted(trial.speedup or 0 for trial in self.trials.values() if trial.status == "ok")
+        least = _DROP_BELOW * speeds[-2] if len(speeds) > 1 else 0
         answer = self.workshop.prepare(self._left())
         timings = answer or self.workshop.screen(self.base, candidate, least, min(self.run_limit, self._left()))
         if isinstance(timings, Failure):
@@ -241,7 +247,7 @@ class Session:
 
     def _finals(self) -> bool:
         """Pick among the leaders, then judge the pick on new rounds, so that the luck that picked it does not count."""
-        room = (self.end - time.monotonic()) / self._turn() / _FEWEST_ROUNDS
+        room = (self.end - time.monotonic()) / self._turn() / _USUAL_ROUNDS
         leaders = self._leaders()[: max(1, min(int(room) - 3, 4 if self.budget < 30 else 8))]
         if not leaders:
             self.reason = self._why_none()
@@ -253,7 +259,10 @@ class Session:
             for leader, timing, speedup in zip(leaders, timings[1:], speedups, strict=True):
                 self.trials[identity(leader.parameters)] = replace(leader, seconds=timing.median, speedup=speedup)
         if isinstance(timings := self._compare([pick], 1.0 if len(leaders) > 1 else 0.5), Failure):
-            self.reason = f"the final comparison did not finish, so the automatic schedule stays: {timings.detail}"
+            self.reason = (
+                f"the best candidate could not be confirmed ({timings.detail}); a larger budget will go on from it"
+            )
+            self.winner = None if isinstance(self.space, RuleSpace) else pick
             return False
         ratios = timings[1].speedup_over(timings[0])
         self.default = replace(self.default, seconds=timings[0].median)
@@ -293,6 +302,8 @@ class Session:
     def _remember(self, budget: float) -> None:
         candidate, trial = self._chosen(), self.winner or self.default
         assert candidate is not None
+        if self.record and not self.record_was_tried and self.record.speedup > (trial.speedup or 1):
+            return
         times = (trial.speedup or 1.0, trial.seconds or 0.0, self.default.seconds or 0.0)
         origin = (self.func.name, self.space.origin, self.digest)
         date = datetime.date.today().isoformat()
@@ -323,7 +334,7 @@ class Session:
             artifact = replace(self.base.artifact, explanation="automatic schedule")
             return SizedKernel(self.func, self.cpu, artifact, general.scheduled, [(self.key.sizes, chosen)])
 
-        trials = list(self.trials.values())
+        trials = [*self.trials.values(), *(trial for name, trial in self.pruned.items() if name not in self.trials)]
         earlier = [trial for name, trial in self.earlier.items() if name not in self.trials]
         return TuneResult(
             self.winner, self.default, self.reason, trials, earlier, self.key.sizes, self.interrupted, kernel, schedule

@@ -20,6 +20,8 @@ from tilewright.tuning.timer import Timing, interleaved
 from tilewright.tuning.worker import Failure, Worker
 
 _MOST_BUILDERS = 8
+_SLOW_SECONDS = 0.1
+"""One call this long says enough for a first ranking."""
 _GLANCE_SECONDS, _SCREEN_SECONDS, _SCREEN_ROUNDS = 0.004, 0.008, 3
 
 
@@ -60,7 +62,7 @@ class _Runner:
             [alone] = time_kernels(kernels[:1], self.arguments, 1, _SCREEN_SECONDS)
             return alone, alone
         base, own = time_kernels(kernels, self.arguments, 1, _GLANCE_SECONDS)
-        if own.speedup_over(base).median < least:
+        if own.speedup_over(base).median < least or own.median > _SLOW_SECONDS:
             return base, own
         more = time_kernels(kernels, self.arguments, _SCREEN_ROUNDS, _SCREEN_SECONDS)
         return Timing(base.samples + more[0].samples), Timing(own.samples + more[1].samples)
