@@ -1,11 +1,12 @@
 import gc
+import random
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from resharding.support import assert_holds, on
+from resharding.support import assert_holds, named, on, random_case
 
 from tilewright.resharding import ReshardError, Transfer, routes
 
@@ -68,7 +69,7 @@ def test_the_narrower_type_is_the_one_sent(old, new):
     sends = [line for line in route.program.executable.as_text().splitlines() if " collective-permute(" in line]
     assert sends
     assert all("= u16[" in line for line in sends)
-    assert_holds(route(array), VALUES.astype(old).astype(new), sampler())
+    assert_holds(route(array)[0], VALUES.astype(old).astype(new), sampler())
 
 
 def test_a_batch_arrives_and_is_released_before_the_next_starts(monkeypatch):
@@ -78,13 +79,24 @@ def test_a_batch_arrives_and_is_released_before_the_next_starts(monkeypatch):
     def watch(self, value):
         seen.append(sum(array.is_deleted() for array in tree))
         assert all(result.is_ready() for result in results[: seen[-1]])
-        results.append(call(self, value))
-        return results[-1]
+        results.extend(call(self, value))
+        return results[-1:]
 
     monkeypatch.setattr(routes.Planned, "__call__", watch)
     Transfer(tree, sampler(), max_bytes_in_flight=2 * VALUES.nbytes + 1, donate=True)(tree)
     assert seen == [0, 0, 2, 2, 4]
     assert all(array.is_deleted() for array in tree)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_small_leaves_share_their_collectives(seed, monkeypatch):
+    shape, source, target = random_case(random.Random(seed), 8)
+    values = np.random.default_rng(seed).standard_normal((5, *shape), np.float32)
+    tree, lengths, call = [jax.device_put(each, named(source)) for each in values], [], routes.Planned.__call__
+    monkeypatch.setattr(routes.Planned, "__call__", lambda self, *xs: lengths.append(len(xs)) or call(self, *xs))
+    for array, expected in zip(Transfer(tree, named(target), method="planned")(tree), values, strict=True):
+        assert_holds(array, expected, named(target))
+    assert lengths == [4, 1]
 
 
 def test_tied_leaves_survive_donation_across_batches():

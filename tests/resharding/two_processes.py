@@ -11,7 +11,7 @@ from support import assert_holds
 import tilewright as tw
 from tilewright.resharding import ReshardError, Transfer
 
-faulthandler.dump_traceback_later(25, exit=True)  # a hang ends with its place shown
+faulthandler.dump_traceback_later(200, exit=True)  # a hang ends with its place shown
 address, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)

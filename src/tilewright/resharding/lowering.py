@@ -16,6 +16,7 @@ from tilewright.resharding.grids import Grid, join, meet, quotient
 from tilewright.resharding.steps import AllToAll, Gather, Permute, Send, Slice, Step
 
 AXIS = "devices"
+_MAX_PASTED = 16
 
 
 def run_steps(tile: Any, steps: Sequence[Step]) -> Any:
@@ -37,7 +38,7 @@ def _run(tile: Any, step: Step) -> Any:
             region = meet(step.before, step.after)
             outgoing = _cut(tile, quotient(step.after, region), step)
             incoming = lax.all_to_all(outgoing, AXIS, 0, 0, axis_index_groups=step.groups, tiled=True)
-            return _assemble(incoming, quotient(step.before, region))
+            return _paste(incoming, quotient(step.before, region))
         case Permute():
             return lax.ppermute(tile, AXIS, [(sender, device) for device, sender in enumerate(step.senders)])
         case Gather():
@@ -84,6 +85,18 @@ def _assemble(stack: Any, parts: Grid) -> Any:
     rank, piece = len(parts), stack.shape[1:]
     woven = stack.reshape(*parts, *piece).transpose([axis + half for axis in range(rank) for half in (0, rank)])
     return woven.reshape([count * length for count, length in zip(parts, piece, strict=True)])
+
+
+def _paste(stack: Any, parts: Grid) -> Any:
+    """The same by block copies. On the CPU an all-to-all's pieces are separate buffers, and a transposition fused with
+    their stacking would choose among them for every element."""
+    if len(stack) == parts[0] or len(stack) > _MAX_PASTED:
+        return _assemble(stack, parts)
+    piece = stack.shape[1:]
+    tile = jnp.zeros([count * length for count, length in zip(parts, piece, strict=True)], stack.dtype)
+    for place in range(len(stack)):
+        tile = lax.dynamic_update_slice(tile, stack[place], _corner(parts, piece, [place]))
+    return tile
 
 
 def _send(tile: Any, step: Send) -> Any:

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -19,6 +20,9 @@ from tilewright.resharding.grids import Grid, quotient
 from tilewright.resharding.lowering import AXIS, run_steps
 from tilewright.resharding.plan import ReshardPlan
 from tilewright.resharding.steps import Step
+
+Shards = dict[Any, Any]
+"""The tile on each local device."""
 
 _KEPT_BLANK_BYTES = 64 << 10
 _MAX_QUEUED = 8
@@ -48,12 +52,23 @@ def _tracing(stack: Any) -> Iterator[None]:
 
 
 class Program:
-    """Steps compiled for some devices. `cast` happens before sending if it narrows, and afterwards if it widens."""
+    """Steps compiled for some devices, and for `count` arrays of one type, which share each collective.
 
-    def __init__(self, devices: tuple[Any, ...], tile: Grid, dtype: Any, cast: Any, steps: tuple[Step, ...]) -> None:
-        def reshard(shard: Any) -> Any:
-            moved = run_steps(shard.astype(cast) if cast.itemsize <= dtype.itemsize else shard, steps)
-            return moved.astype(cast), jnp.zeros(1, np.int8)  # a receipt: it is ready when the program has finished
+    `cast` happens before sending if it narrows, and afterwards if it widens.
+    """
+
+    def __init__(
+        self, devices: tuple[Any, ...], tile: Grid, dtype: Any, cast: Any, steps: tuple[Step, ...], count: int
+    ) -> None:
+        def reshard(*shards: Any) -> Any:
+            sent = [shard.astype(cast) if cast.itemsize <= dtype.itemsize else shard for shard in shards]
+            if count == 1:
+                moved = [run_steps(sent[0], steps)]
+            else:
+                lifted = [replace(step, before=(1, *step.before), after=(1, *step.after)) for step in steps]
+                moved = list(run_steps(jnp.stack(sent), lifted))
+            # The second result is a receipt: it is ready when the program has finished.
+            return [each.astype(cast) for each in moved], jnp.zeros(1, np.int8)
 
         self._input = _stacked(devices, tile, dtype)
         self._local = [device for device in devices if device.process_index == jax.process_index()]
@@ -65,30 +80,30 @@ class Program:
         )
         self._jitted = jax.jit(mapped, out_shardings=sharding)
         with _tracing(self._input):
-            self.executable = self._jitted.lower(self._input).compile()
+            self.executable = self._jitted.lower(*[self._input] * count).compile()
 
-    def __call__(self, shards: dict[Any, Any]) -> dict[Any, Any]:
-        """From the tile on each local device of the source, the new tile on each local device of the plan."""
-        if empty_handed := tuple(device for device in self._local if device not in shards):
-            shards = shards | self._blanks(empty_handed)
-        tiles = [shards[device] for device in self._local]
-        stack = jax.make_array_from_single_device_arrays(self._input.shape, self._input.sharding, tiles)
+    def __call__(self, arrays: Sequence[Shards]) -> list[Shards]:
+        """From each array's tiles on the source's local devices, its new tiles on all the plan's local devices."""
+        empty_handed = tuple(device for device in self._local if device not in arrays[0])
+        blanks = self._blanks(empty_handed) if empty_handed else {}
+        tiles = ([shards[d] if d in shards else blanks[d] for d in self._local] for shards in arrays)
+        stacks = [jax.make_array_from_single_device_arrays(self._input.shape, self._input.sharding, t) for t in tiles]
         wait(until=_MAX_QUEUED - 1)
-        moved, receipt = self._launch(stack)
+        moved, receipt = self._launch(stacks)
         _receipts.append(receipt)
-        return shards_of(moved)
+        return list(map(shards_of, moved))
 
-    def _launch(self, stack: Any) -> Any:
+    def _launch(self, stacks: Sequence[Any]) -> Any:
         try:
-            return self.executable(stack)
+            return self.executable(*stacks)
         except ValueError:
-            if stack.format.layout == self.executable.input_formats[0][0].layout:
+            if all(stack.format.layout == self.executable.input_formats[0][0].layout for stack in stacks):
                 raise
         # The tiles have another memory layout, as 4-bit ones do, and jit compiles for that.
-        with _tracing(stack):
-            return self._jitted(stack)
+        with _tracing(self._input):
+            return self._jitted(*stacks)
 
-    def _blanks(self, devices: tuple[Any, ...]) -> dict[Any, Any]:
+    def _blanks(self, devices: tuple[Any, ...]) -> Shards:
         """Every device runs the same program, so those outside the source need a blank tile to run it on."""
         if devices not in self._fillers:
             blank = _stacked(devices, self._tile, self._input.dtype)
@@ -103,30 +118,35 @@ class Program:
 cached_program = lru_cache(maxsize=512)(Program)
 
 
-def shards_of(array: Any) -> dict[Any, Any]:
+def shards_of(array: Any) -> Shards:
     return {shard.device: shard.data for shard in array.addressable_shards}
 
 
-def program_for(plan: ReshardPlan, source: Any, target: Any, dtype: Any, cast: Any) -> Program | None:
+def program_for(plan: ReshardPlan, source: Any, target: Any, dtype: Any, cast: Any, count: int) -> Program | None:
     """The program for a plan between two JAX shardings, or None if this process has nothing to do in it."""
     by_id = {device.id: device for device in source.device_set | target.device_set}
     if not math.prod(plan.shape) or not (source.addressable_devices or target.addressable_devices):
         return None
     tile = quotient(plan.shape, plan.source.grid(plan.shape))
-    return cached_program(tuple(by_id[number] for number in plan.devices), tile, dtype, cast, plan.steps)
+    return cached_program(tuple(by_id[number] for number in plan.devices), tile, dtype, cast, plan.steps, count)
 
 
-def execute(program: Program | None, array: Any, target: Any, cast: Any) -> Any:
-    """A new array with the target sharding. It shares no memory with the old one."""
+def execute(program: Program | None, arrays: Sequence[Any], target: Any, cast: Any) -> list[Any]:
+    """New arrays with the target sharding. They share no memory with the old ones."""
+    shape, devices = arrays[0].shape, target.addressable_devices
     with jax.set_mesh(None):
         if program is None:
-            tile = target.shard_shape(array.shape)
-            tiles = [jnp.zeros(tile, cast, device=device) for device in target.addressable_devices]
-        else:
-            # A scalar cannot be stacked, so it travels as a vector.
-            moved = program({device: s if s.ndim else s.reshape(1) for device, s in shards_of(array).items()})
-            tiles = [moved[d] if array.ndim else moved[d].reshape(()) for d in target.addressable_devices]
-    result = jax.make_array_from_single_device_arrays(array.shape, target, tiles, dtype=cast)
-    if array.weak_type and cast == array.dtype:
-        result = type(result)(result.aval.update(weak_type=True), target, tiles, committed=True)
-    return result
+            moved = [{d: jnp.zeros(target.shard_shape(shape), cast, device=d) for d in devices} for _ in arrays]
+        elif shape:
+            moved = program(list(map(shards_of, arrays)))
+        else:  # A scalar cannot be stacked, so it travels as a vector.
+            vectors = program([{d: tile.reshape(1) for d, tile in shards_of(array).items()} for array in arrays])
+            moved = [{device: shards[device].reshape(()) for device in devices} for shards in vectors]
+    results = []
+    for array, shards in zip(arrays, moved, strict=True):
+        tiles = [shards[device] for device in devices]
+        result = jax.make_array_from_single_device_arrays(shape, target, tiles, dtype=cast)
+        if array.weak_type and cast == array.dtype:
+            result = type(result)(result.aval.update(weak_type=True), target, tiles, committed=True)
+        results.append(result)
+    return results

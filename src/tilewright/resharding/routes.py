@@ -45,26 +45,35 @@ def _bits(value: Any) -> Any:
         return jax.random.key_data(value)
 
 
+def _like(value: Any, bits: Any) -> Any:
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value)) if is_key(value) else bits
+
+
+def _in_memory_of(array: Any, sharding: Any) -> Any:
+    return array if array.sharding is sharding else jax.device_put(array, sharding)
+
+
 @dataclass(frozen=True)
 class Planned:
-    """Our plan, compiled. The result is always a new array."""
+    """Our plan, compiled for a number of leaves of one type and sharding. The results are always new arrays."""
 
     plan: ReshardPlan
     program: Program | None
     target: Any
     cast: Any
 
-    def __call__(self, value: Any) -> Any:
-        data, landing = _bits(value), _in_device_memory(self.target)
-        if (start := _in_device_memory(data.sharding)) is not data.sharding:
-            data = jax.device_put(data, start)
-        moved = execute(self.program, data, landing, self.cast)
+    def __call__(self, *values: Any) -> list[Any]:
+        arrays = [_in_memory_of(data, _in_device_memory(data.sharding)) for data in map(_bits, values)]
+        landing = _in_device_memory(self.target)
+        moved = execute(self.program, arrays, landing, self.cast)
         if landing is not self.target:
             moved = jax.device_put(moved, self.target)
-        return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(value)) if is_key(value) else moved
+        return list(map(_like, values, moved))
 
 
-def planned(value: Any, target: Any, *, donate: bool = False, cache: bool = False, cast: Any = None) -> Planned:
+def planned(
+    value: Any, target: Any, *, donate: bool = False, cache: bool = False, cast: Any = None, count: int = 1
+) -> Planned:
     data, source = _bits(value), value.sharding
     if _platform(source) != _platform(target):
         raise ReshardError(
@@ -75,7 +84,7 @@ def planned(value: Any, target: Any, *, donate: bool = False, cache: bool = Fals
     sent = cast if cast.itemsize <= data.dtype.itemsize else data.dtype
     old, new = as_tiling(source, value.shape), as_tiling(target, value.shape)
     plan = (cached_plan if cache else plan_reshard)(data.shape or (1,), sent, old, new, donate=donate)
-    return Planned(plan, program_for(plan, source, target, data.dtype, cast), target, cast)
+    return Planned(plan, program_for(plan, source, target, data.dtype, cast, count), target, cast)
 
 
 @dataclass(frozen=True)
@@ -86,9 +95,10 @@ class Native:
     independent: bool
     cast: Any = None
 
-    def __call__(self, value: Any) -> Any:
-        if is_key(value):
-            return jax.random.wrap_key_data(self(_bits(value)), impl=jax.random.key_impl(value))
+    def __call__(self, *values: Any) -> list[Any]:
+        return [_like(value, self._put(_bits(value))) for value in values]
+
+    def _put(self, value: Any) -> Any:
         on_device = isinstance(value, jax.Array)
         if self.cast is not None:
             value = value.astype(self.cast) if on_device else np.asarray(value).astype(self.cast)
@@ -102,7 +112,7 @@ class Native:
                 hint='Use method="planned" or "auto".' if on_device else None,
             ) from error
         if self.independent and on_device and _may_share(value, self.target):
-            return planned(moved, self.target)(moved)
+            return planned(moved, self.target)(moved)[0]
         return moved
 
 
@@ -166,12 +176,12 @@ def on_host(value: Any) -> bool:
     return not isinstance(value, jax.Array) or (jax.process_count() > 1 and not value.committed)
 
 
-def choose(value: Any, target: Any, policy: Policy, cast: Any = None) -> Planned | Native:
-    """How a leaf will move. This plans and compiles, but moves nothing."""
+def choose(value: Any, target: Any, policy: Policy, cast: Any = None, count: int = 1) -> Planned | Native:
+    """How a leaf will move, or `count` like it together. This plans and compiles, but moves nothing."""
     independent = policy.independent or (policy.donate and isinstance(value, jax.Array))
     if on_host(value):
         return Native(target, independent, cast)
     if policy.method == "native" or (policy.method == "auto" and _prefers_native(value, target, policy)):
         _check_runtime_can(value, target)
         return Native(target, independent, cast)
-    return planned(value, target, donate=policy.donate, cache=policy.cache, cast=cast)
+    return planned(value, target, donate=policy.donate, cache=policy.cache, cast=cast, count=count)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,8 @@ from tilewright.resharding.leaves import Leaf, blame, check_value, checked_leave
 from tilewright.resharding.policy import Policy
 from tilewright.resharding.programs import wait
 from tilewright.resharding.routes import Native, Planned, choose, on_host
+
+_SMALL_BYTES = 256 << 10
 
 
 def _release(values: Iterable[Any]) -> None:
@@ -33,7 +35,7 @@ def move_tree(tree: Any, sharding: Any, policy: Policy) -> Any:
         # Tied leaves stay one array, unless copies are asked for.
         if policy.independent or not isinstance(value, jax.Array) or (id(value), target) not in tied:
             with blame(path):
-                tied[id(value), target] = route(value)
+                (tied[id(value), target],) = route(value)
         moved.append(tied[id(value), target])
     if policy.donate:
         _release(leaf.value for leaf in leaves)
@@ -41,13 +43,14 @@ def move_tree(tree: Any, sharding: Any, policy: Policy) -> Any:
 
 
 class _Slot(NamedTuple):
-    """What a prepared transfer expects of a leaf, and how it moves it. `source` is None for a value on the host."""
+    """What a prepared transfer expects of a leaf. `source` is None for a value on the host."""
 
     path: tuple[Any, ...]
     shape: tuple[int, ...]
     dtype: Any
     source: Any
-    route: Planned | Native
+    target: Any
+    cast: Any
     size: int
 
     def check(self, value: Any) -> None:
@@ -62,14 +65,13 @@ class _Slot(NamedTuple):
             raise ReshardError(f"the transfer was prepared for {self.source}, got {source or 'a value on the host'}")
 
 
-def _slot(leaf: Leaf, dtype: Any, policy: Policy) -> _Slot:
+def _slot(leaf: Leaf, dtype: Any) -> _Slot:
     path, value, target = leaf
     kind = value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)
     floating = not is_key(value) and jnp.issubdtype(kind.dtype, jnp.floating)
     cast = dtype if floating and dtype is not None and dtype != kind.dtype else None
-    route = choose(value, target, policy, cast)
     size = math.prod(target.shard_shape(kind.shape)) * target.num_devices * (cast or kind.dtype).itemsize
-    return _Slot(path, kind.shape, kind.dtype, None if on_host(value) else value.sharding, route, size)
+    return _Slot(path, kind.shape, kind.dtype, None if on_host(value) else value.sharding, target, cast, size)
 
 
 def _batched(sizes: Sequence[int], limit: int) -> list[range]:
@@ -80,6 +82,19 @@ def _batched(sizes: Sequence[int], limit: int) -> list[range]:
             room = limit
         room -= size
     return [range(start, end) for start, end in zip(starts, [*starts[1:], len(sizes)], strict=False)]
+
+
+def _convoys(slots: Sequence[_Slot], batch: range) -> Iterator[list[int]]:
+    """Small leaves that are alike travel together, because a collective costs them more in latency than in bytes."""
+    alike: dict[tuple[Any, ...], list[int]] = {}
+    for index in batch:
+        alike.setdefault(slots[index][1:], []).append(index)
+    for waiting in alike.values():
+        # Each length is another program to compile, so there are few.
+        for length in (16, 4, 1) if slots[waiting[0]].size <= _SMALL_BYTES else (1,):
+            while len(waiting) >= length:
+                yield waiting[:length]
+                del waiting[:length]
 
 
 def _buffers(value: Any) -> list[int]:
@@ -98,21 +113,26 @@ class PreparedTree:
         ):
             raise ReshardError(f"expected a floating-point dtype that JAX has enabled, got {dtype}")
         self._structure, self._donate = jax.tree.structure(like), policy.donate
-        self.slots = []
-        for leaf in checked_leaves(like, sharding, allow_abstract=True):
-            with blame(leaf.path):
-                self.slots.append(_slot(leaf, dtype, policy))
+        leaves = checked_leaves(like, sharding, allow_abstract=True)
+        self.slots = [_slot(leaf, dtype) for leaf in leaves]
         self.batches = _batched([slot.size for slot in self.slots], limit)
+        self._routes: list[list[tuple[list[int], Planned | Native]]] = [[] for _ in self.batches]
+        for batch, routes in zip(self.batches, self._routes, strict=True):
+            for convoy in _convoys(self.slots, batch):
+                path, value, target = leaves[convoy[0]]
+                with blame(path):
+                    routes.append((convoy, choose(value, target, policy, self.slots[convoy[0]].cast, len(convoy))))
 
     def move(self, tree: Any) -> Any:
-        values, moved = self._checked(tree), []
-        releases = self._releases(values)
-        for number, batch in enumerate(self.batches):
-            for index in batch:
-                with blame(self.slots[index].path):
-                    moved.append(self.slots[index].route(values[index]))
+        values = self._checked(tree)
+        releases, moved = self._releases(values), [None] * len(values)
+        for number, (batch, routes) in enumerate(zip(self.batches, self._routes, strict=True)):
+            for convoy, route in routes:
+                with blame(self.slots[convoy[0]].path):
+                    for index, result in zip(convoy, route(*(values[each] for each in convoy)), strict=True):
+                        moved[index] = result
             wait()
-            jax.block_until_ready(moved[batch.start :])
+            jax.block_until_ready(moved[batch.start : batch.stop])
             _release(releases.get(number, ()))
         return jax.tree.unflatten(self._structure, moved)
 
