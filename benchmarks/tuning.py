@@ -106,8 +106,9 @@ def from_bad_start(func, folder, options):
     result = search(func, folder, 3 * options.budget, start=BAD_START)
     # The automatic schedule is the yardstick here, so it does not count as something that the search found.
     found = [t.speedup for t in result.trials if t.speedup and t.parameters != result.default.parameters]
-    reached = result.speedup if result.winner else max(found)
-    print(f"  against tw.jit: started at {found[0]:.3f}×, reached {reached:.3f}× (target: 0.9)")
+    reached = result.speedup if result.winner else max(found, default=0)
+    first = result.trials[0].speedup if result.trials else None
+    print(f"  against tw.jit: started at {first or 0:.3f}×, reached {reached:.3f}× (target: 0.9)")
 
 
 def main():

@@ -109,7 +109,7 @@ class Session:
             self.record = next((r for r in records.results_at(self.key) if r.origin == self.space.origin), None)
         if self._reuse() or not self._measure_default():
             return
-        self.stop = self.end - self._reserve()
+        self.stop = self.end
         self._try(*first)
         # The store holds no code, so the leaders of an earlier search are built again.
         leaders = [trial.parameters for trial in fastest_first(self.earlier.values()) if trial.status == "ok"][:3]
@@ -124,7 +124,6 @@ class Session:
                 break
             self._batch(requests)
             built += len(requests)
-            self.stop = self.end - self._reserve()
         self.stop = self.end + _GRACE_SECONDS
         if self._finals():
             # A search that stopped at `max_trials` did not use its budget, so another may go on from it.
@@ -191,6 +190,8 @@ class Session:
     def _batch(self, requests: Sequence[Point]) -> None:
         for request, candidate in zip(requests, self._build(requests), strict=True):
             self._try(request, candidate)
+            if self.candidates:
+                self.stop = self.end - self._reserve()
 
     def _try(self, request: Point, candidate: Candidate | Failure) -> None:
         if isinstance(candidate, Failure):
