@@ -1,6 +1,7 @@
 """The long run: `python -m fuzz COUNT [FIRST_SEED] [PROCESSES]`, from the tests folder."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import sys
@@ -17,6 +18,8 @@ BATCH = 50
 
 def run_batch(seeds):
     faulthandler.enable()
+    gc.freeze()
+    gc.set_threshold(50_000)
     accepted, failed = Counter(), 0
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TILEWRIGHT_CACHE_DIR"] = folder

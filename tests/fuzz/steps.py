@@ -205,7 +205,9 @@ class Steps:
         self._sch.blockize(self._pick([self._loop(), self._loop(), [self._block()]]))
 
     def tensorize(self):
-        block = self._block(lambda each: re.fullmatch(r"\S+\[.*\] = \w+\[[^]]*\] \+ \w+\[[^]]*\]", repr(each.body[-1])))
+        block = self._block(
+            lambda each: re.fullmatch(r"\S+\[.*\] = \w+\[[^]]*\] \+ \w+\[[^]]*\]", "".join(map(repr, each.body)))
+        )
         if self._random.random() < 0.7 and not self._sch.get(block).axes_of("reduce"):
             self._sch.pad_einsum(block, [2] * len(self._sch.get(block).axes))
         self._sch.tensorize(

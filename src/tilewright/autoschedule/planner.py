@@ -14,9 +14,9 @@ from tilewright.errors import ScheduleError
 from tilewright.hardware import CpuTarget
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import Cursor, blocks, find, find_block, find_loop
-from tilewright.ir.expr import Binary, Buffer, Const, Expr, Unary, Var
+from tilewright.ir.expr import Binary, Buffer, Const, Expr, Load, Var
 from tilewright.ir.interpreter import evaluate
-from tilewright.ir.stmt import Block, For, Stmt, subexpressions, variables, walk
+from tilewright.ir.stmt import Block, For, Stmt, loads, operands, variables, walk
 from tilewright.schedule import Schedule
 from tilewright.schedule.common import own_nest
 from tilewright.schedule.trace import LoopHandle
@@ -44,10 +44,8 @@ def pattern(indices: Sequence[Expr], var: Var) -> Pattern:
 
 def cost_of(*exprs: Expr) -> int:
     """About how many vector instructions the expressions take, not counting index arithmetic."""
-    operations = (
-        node for node in subexpressions(*exprs) if isinstance(node, Binary | Unary) and node.dtype != dtypes.INDEX
-    )
-    return sum(_COSTS.get(node.op, 1) for node in operations)
+    computed = [expr for expr in exprs if not isinstance(expr, Load) and (expr.dtype != dtypes.INDEX or loads(expr))]
+    return sum(_COSTS.get(getattr(e, "op", ""), 1) * bool(operands(e)) + cost_of(*operands(e)) for e in computed)
 
 
 @dataclass

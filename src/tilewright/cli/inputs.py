@@ -7,9 +7,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
 from tilewright.driver.kernel import Kernel
 from tilewright.errors import ArgumentError, Span, TilewrightError
@@ -19,6 +20,11 @@ from tilewright.ir.stmt import Module, PrimFunc
 from tilewright.schedule import Schedule
 from tilewright.script import parse
 from tilewright.tuning.checking import example_arguments
+
+Source = Annotated[
+    str, typer.Argument(metavar="FILE[:KERNEL]", help="A file of kernels, and the function or schedule in it.")
+]
+Target = Annotated[str, typer.Option(help='"cpu" for this machine, or "cpu:<LLVM cpu name>".')]
 
 
 def _definitions(path: Path) -> dict[str, Any]:

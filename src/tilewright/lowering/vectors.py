@@ -80,13 +80,27 @@ def _cut(loop: For, cpu: CpuTarget) -> Body:
 
     extent, outer = simplify(maximum(loop.extent, 0)), Var(loop.var.name)
     whole = simplify(extent // step)
-    parts = [For(outer, whole, (vector(outer * step, step),), span=loop.span)]
+    parts: list[Stmt] = [For(outer, whole, (vector(outer * step, step),), span=loop.span)]
     if (rest := static(simplify(extent % step))) is None:
         tail = vector(whole * step + outer * width, width, guarded=True)
         parts.append(For(outer, ceildiv(extent % step, width), (replace(tail, annotations={"edge": True}),)))
     elif rest:
-        parts.append(vector(whole * step, rest))
+        parts += _in_registers(vector(whole * step, rest), cpu)
     return (If(extent > ZERO, (*before, *parts, *after)),) if shared else tuple(parts)
+
+
+def _in_registers(loop: For, cpu: CpuTarget) -> Body:
+    """LLVM splits a vector of 2**n lanes into registers cleanly, but takes any other wide one apart lane by lane."""
+    extent, width = static(loop.extent) or 0, natural_lanes(loop, cpu)
+    if extent <= width or extent & (extent - 1) == 0:
+        return (loop,)
+    register, whole = Var(loop.var.name), extent // width
+
+    def vector(start: Expr, lanes: int) -> For:
+        return replace(loop, extent=Const(lanes), body=substitute_body(loop.body, {loop.var: start + loop.var}))
+
+    rest = (vector(Const(whole * width), extent % width),) if extent % width else ()
+    return (For(register, Const(whole), (vector(register * width, width),), "unroll"), *rest)
 
 
 def fit_vectors(body: Body, cpu: CpuTarget) -> Body:
@@ -96,6 +110,6 @@ def fit_vectors(body: Body, cpu: CpuTarget) -> Body:
         short, below = is_short(stmt, cpu), max(map(_lanes_below, stmt.body), default=1)
         if not _runs_in_lockstep(stmt) or (below > 1 and (not short or _lanes_below(stmt) > MAX_LANES)):
             return replace(stmt, kind="serial")
-        return stmt if short else _cut(stmt, cpu)
+        return (_in_registers(stmt, cpu) if below == 1 else stmt) if short else _cut(stmt, cpu)
 
     return map_body(body, rule)

@@ -309,6 +309,8 @@ def follow(producer: Cursor[Block], consumer: Cursor[Block], when: Expr = TRUE) 
         f"block `{stmt.name}` cannot leave its place",
         stmt,
     )
+    scopes = [each.scope.stmt if each.scope else None for each in (producer, consumer)]
+    require(scopes[0] is scopes[1], "the two blocks are not within the same enclosing block", stmt)
     context = instances(producer)
     image = conjuncts(is_image(extents, element.indices, written, solution))
     predicate = all_of(

@@ -1,0 +1,82 @@
+"""`tilewright run`: compile a kernel, check it and time it."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from tilewright.cli import NEGATIVE_ANSWER
+from tilewright.cli.inputs import Source, Target, load_program, parse_arguments
+from tilewright.driver.compiler import compile, jit
+from tilewright.errors import ArgumentError, printable
+from tilewright.hardware import thread_count
+from tilewright.schedule import Schedule
+from tilewright.tuning.checking import Reference
+from tilewright.tuning.roofline import roofline
+from tilewright.tuning.timer import measure
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = next((each for each in (("s", 1.0), ("ms", 1e-3)) if seconds >= each[1]), ("µs", 1e-6))
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def command(
+    source: Source,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input", "-i", metavar="NAME=FILE.npy", help="An argument; NAME=NUMBER for a scalar. The rest are random."
+        ),
+    ] = None,
+    sizes: Annotated[
+        list[str] | None, typer.Option("--size", metavar="NAME=N", help="A symbolic size (default 256).")
+    ] = None,
+    rtol: Annotated[
+        float | None,
+        typer.Option(help="Relative tolerance. By default it follows the types and the length of the sums."),
+    ] = None,
+    atol: Annotated[
+        float | None, typer.Option(help="Absolute tolerance. By default rtol times the output's RMS.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Seed of the random inputs.")] = 0,
+    target: Target = "cpu",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Compile a kernel, check it against the unscheduled function, and time it."""
+    for name, tolerance in (("--rtol", rtol), ("--atol", atol)):
+        if tolerance is not None and not 0 <= tolerance < math.inf:
+            raise ArgumentError(f"{name} must be a non-negative number, got {tolerance}")
+    program = load_program(source)
+    func = program.initial if isinstance(program, Schedule) else program
+    arguments = parse_arguments(func, inputs, sizes, seed)
+    start = time.perf_counter()
+    kernel = (compile if isinstance(program, Schedule) else jit)(program, target)
+    compile_seconds = time.perf_counter() - start
+    verdict = Reference(func, arguments).check(kernel, rtol, atol)
+    report = {"version": 1, "kernel": func.name, "target": kernel.target.name, "threads": thread_count()}
+    report |= {"compile_seconds": compile_seconds, "correct": verdict.ok, "check": verdict.message}
+    lines = [
+        kernel.explain(),
+        f"compiled  in {_duration(compile_seconds)}",
+        f"{'correct' if verdict.ok else 'WRONG':10}{verdict.message}",
+    ]
+    if verdict.ok:
+        private = [np.array(each) if isinstance(each, np.ndarray) else each for each in arguments]
+        timing = measure(lambda: kernel(*private))
+        rate = roofline(func, arguments, timing.median)
+        report |= {"seconds": timing.median, "spread": timing.spread, **vars(rate)}
+        lines.append(
+            f"time      {_duration(timing.median)} ± {timing.spread:.0%} on {thread_count()} thread{'s' * (thread_count() > 1)}"
+        )
+        lines.append(
+            f"speed     {rate.achieved:.1f} {rate.unit}, {rate.share:.0%} of this machine's measured ceiling ({rate.ceiling:.1f} {rate.unit})"
+        )
+    print(json.dumps(report, indent=2) if as_json else printable("\n".join(lines)))
+    if not verdict.ok:
+        raise typer.Exit(NEGATIVE_ANSWER)
