@@ -1,6 +1,5 @@
 """Faults that users of TVM, Halide, Exo, Triton and TileLang have reported, each with its right value."""
 
-import itertools
 import mmap
 
 import numpy as np
@@ -25,7 +24,7 @@ def test_an_init_under_an_uneven_split_is_guarded():
     check(sch, array(np.ones((5, 5))), array(np.ones((1, 5))), array([[0]] * 5), junk(5, 1), expected=[[5]] * 5)
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.product((0, 1), repeat=2))
+@pytest.mark.parametrize(("first", "second"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_a_second_rfactor_keeps_the_right_guard(first, second):
     sch = schedule("def f(A: T.Buffer((9,)), S: T.Buffer(())):\n for k in range(9): S[()] += A[k]")
     loops = sch.split(sch.get_loops("S")[0], [None, 4])

@@ -288,3 +288,27 @@ def test_large_local_buffers_are_not_on_the_stack():
     assert run(T.parse(text, {"size": 1 << 22}), array([5] * 4, "int32")).tolist() == [5, 6, 7, 8]
     with pytest.raises(tw.CompileError, match="GiB of scratch memory"):
         tw.compile(T.parse(text, {"size": 1 << 38}))
+
+
+VIEWS = """
+def f(A: T.Buffer((2, 4, 4)), B: T.Buffer((4,))):
+    X = T.match_buffer(A[1, 0:4, 0:4], (4, 4), elem_offset=0)
+    Y = T.match_buffer(X[{}], (4,))
+    for i in range(4): B[i] = Y[i]
+"""
+
+
+def test_views_of_views_keep_their_axes():
+    values = array(range(32)).reshape(2, 4, 4)
+    for region, expected in (("2, 0:4", values[1, 2]), ("0:4, 2", values[1, :, 2])):
+        np.testing.assert_array_equal(run(T.parse(VIEWS.format(region)), values, junk(4)), expected)
+    with pytest.raises(tw.ScriptError, match="not the shape"):
+        T.parse(VIEWS.format("0:4, 0:1"))
+
+
+def test_products_of_sizes_and_truncating_division():
+    func = T.parse("""
+    def f(A: T.Buffer(("n",)), B: T.Buffer((3,), "int64")):
+        B[0], B[1], B[2] = T.min(n * n * n, 2**41), T.truncdiv(-n, 7), T.truncmod(-n, 7)
+    """)
+    assert run(func, junk(20000), junk(3, dtype="int64")).tolist() == [2**41, -2857, -1]

@@ -182,3 +182,17 @@ def test_names_stay_text_in_printed_code():
     )
     sch.unroll(sch.get_loops(sch.get_child_blocks("root")[0])[0])
     check(sch, array([0, 0]), expected=[1, 1])
+
+
+def test_rfactor_keeps_an_init_ahead_of_the_terms_that_read_it():
+    sch = schedule("""
+    def f(W: T.Buffer((1,)), S: T.Buffer((1,))):
+        for k in range(4):
+            with T.block("S"):
+                vk = T.axis.reduce(4, k)
+                with T.init():
+                    S[0], W[0] = 0, 2
+                S[0] += W[0]
+    """)
+    with pytest.raises(tw.ScheduleError, match="init writes what its terms read"):
+        sch.rfactor(sch.get_loops("S")[0], 0)

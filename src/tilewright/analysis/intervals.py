@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from tilewright.ir import dtypes
 from tilewright.ir.expr import Binary, Checked, Const, Expr, Select, Unary, Var
-from tilewright.ir.stmt import loads, operands, variables
 
 Interval = tuple[int, int]
 Ranges = Mapping[Var, Interval]
@@ -30,8 +29,6 @@ def unwrapped(expr: Expr, ranges: Ranges) -> Interval | None:
     result = limits
     if isinstance(expr, Binary) and expr.dtype != dtypes.BOOL:
         result = _binary(expr.op, interval(expr.a, ranges), interval(expr.b, ranges)) or limits
-        if expr.op == "mul" and result[1] > MAX_SIZE and _is_size(expr):
-            result = (0, min(result[1], MAX_SIZE))
     elif isinstance(expr, Unary) and expr.op in ("cast", "neg", "abs") and not dtypes.is_float(expr.a.dtype):
         low, high = interval(expr.a, ranges)
         result = {"cast": (low, high), "neg": (-high, -low), "abs": (max(0, low, -high), max(high, -low))}[expr.op]
@@ -41,15 +38,6 @@ def unwrapped(expr: Expr, ranges: Ranges) -> Interval | None:
     elif isinstance(expr, Checked):
         result = (0, max(interval(expr.extent, ranges)[1] - 1, 0))
     return result if limits[0] <= result[0] and result[1] <= limits[1] else None
-
-
-def _is_size(expr: Expr) -> bool:
-    """Whether this is a product of extents made of symbolic sizes: it counts elements, and so is itself a size."""
-    return all(
-        not loads(side) and all(var.is_size for var in variables(side)) and 0 <= low <= high <= 2 * MAX_SIZE
-        for side in operands(expr)
-        for low, high in [interval(side, {})]
-    ) and all(map(variables, operands(expr)))
 
 
 def _binary(op: str, a: Interval, b: Interval) -> Interval | None:

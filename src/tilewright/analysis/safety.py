@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 
 from tilewright.analysis.accesses import Access, Context, accesses, instances
+from tilewright.analysis.allocation import place_all
 from tilewright.analysis.dependence import Dependence, carried, distinct, runs_before
 from tilewright.analysis.sets import Query, both, proves, same
 from tilewright.errors import CompileError
-from tilewright.ir.cursor import Cursor, blocks
-from tilewright.ir.expr import Buffer, Expr, Load
+from tilewright.ir.cursor import Cursor, blocks, find_loop
+from tilewright.ir.expr import Buffer, Expr, Load, Var
 from tilewright.ir.reduction import single_store, spell_out_inits
 from tilewright.ir.stmt import Block, For, PrimFunc, Store, variables
 
@@ -108,3 +109,11 @@ def broken_promise(loop: Cursor[For]) -> Dependence | None:
     if loop.stmt.kind == "vectorized":
         return carried(loop, _within_one_reduction)
     return carried(loop) if loop.stmt.kind in ("parallel", "thread_binding") else None
+
+
+def privatised(func: PrimFunc, var: Var) -> tuple[PrimFunc, Dependence | None]:
+    """The function with buffers made private to a loop if its kind needs that, and what still breaks its promise."""
+    if not broken_promise(loop := find_loop(func, var)):
+        return func, None
+    func = place_all(func, loop.stmt.stored)
+    return func, broken_promise(find_loop(func, var))

@@ -282,15 +282,15 @@ class Point:
             value, divisor = self.term(atom.a), self.term(atom.b)
             remainder = self._atom(Binary("floormod", atom.a, atom.b, INDEX))
             self.query.divisions[value, divisor] = (name, remainder)
-            facts = [
-                f"0 <= {remainder} < {divisor}",
-                either([f"({value} >= 0 and {name} >= 0)", f"({value} < 0 and {name} < 0)"]),
-            ]
+            low = interval(atom.a, self.context.ranges)[0]
+            signs = [f"({value} >= 0 and {name} >= 0)", *[f"({value} < 0 and {name} < 0)"] * (low < 0)]
+            facts = [f"0 <= {remainder} < {divisor}", either(signs)]
             facts += [
                 either([f"({value} < {total} and {name} < {count})", f"({value} >= {total} and {name} >= {count})"])
                 for total, count in self._multiples_of(atom.b)
             ]
-            home.constraints.append(either([f"{divisor} <= 0", both(facts)]))
+            degenerate = [f"{divisor} <= 0"] * (interval(atom.b, self.context.ranges)[0] <= 0)
+            home.constraints.append(either([*degenerate, both(facts)]))
 
     def _multiples_of(self, divisor: Expr) -> Iterable[tuple[str, str]]:
         """(total, count) with `total == count * divisor`, for the products of sizes that bound the loops."""
@@ -311,16 +311,18 @@ def _factors(expr: Expr) -> tuple[int, list[Expr]]:
     if len(form.terms) > 1 or form.constant:
         return 1, [form.expr]
     ((atom, scale),) = form.terms.items()
-    if isinstance(atom, Binary) and atom.op == "mul" and interval(atom, {})[0] >= 0:
+    if isinstance(atom, Binary) and atom.op == "mul":
         (a, left), (b, right) = _factors(atom.a), _factors(atom.b)
         return scale * a * b, left + right
     return scale, [atom]
 
 
 def _factorings(bound: Expr, divisor: Expr) -> Iterable[tuple[Expr, Expr]]:
-    """Each product of some of a bound's factors that the divisor divides, with the quotient."""
+    """The bound and its quotient, if it is a product that has the divisor among its factors."""
     (scale, factors), (step, needed) = _factors(bound), _factors(divisor)
     if step <= 0 or scale % step or any(factors.count(each) < needed.count(each) for each in needed):
+        return
+    if any(interval(factor, {})[0] < 0 for factor in factors):
         return
     count: Expr = Const(scale // step)
     for factor in needed:

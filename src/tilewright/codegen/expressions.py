@@ -9,14 +9,29 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilewright.analysis.intervals import Interval, interval
-from tilewright.analysis.linear import Linear, linear
+from tilewright.analysis.linear import Linear, linear, slack
 from tilewright.codegen import lanes as rearranged
 from tilewright.codegen.arithmetic import Arithmetic, memory_type, register_type
 from tilewright.codegen.builder import Value, constant, constants
 from tilewright.codegen.lanes import Addresses
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import BOOL, INDEX
-from tilewright.ir.expr import ONE, Binary, Buffer, Checked, Const, Expr, Load, Select, Unary, Var, maximum, static
+from tilewright.ir.expr import (
+    ONE,
+    Binary,
+    Buffer,
+    Checked,
+    Const,
+    Expr,
+    Load,
+    Select,
+    Unary,
+    Var,
+    cast,
+    maximum,
+    minimum,
+    static,
+)
 from tilewright.ir.interpreter import evaluate
 from tilewright.ir.reduction import as_update, identity
 from tilewright.ir.stmt import Store, loads, subexpressions, variables
@@ -174,13 +189,30 @@ class ExpressionEmitter:
         ]
         return [sum(c * (p[a] if a in p else evaluate(a, p)) for a, c in form.terms.items()) for p in points]  # type: ignore[index]
 
+    def _is_tabular(self, atoms: Sequence[Expr]) -> bool:
+        """Whether each lane's values are known before the kernel runs."""
+        return variables(*atoms) <= self.axes.keys() and not any(
+            isinstance(n, Load | Checked) for n in subexpressions(*atoms)
+        )
+
+    def _lane_mask(self, condition: Expr) -> Value | None:
+        """An edge test as one 32-bit comparison of constants against a clamped scalar."""
+        if (margin := slack(condition, self.ranges)) is None:
+            return None
+        varying, rest = margin.split(self._varies)
+        if not varying.terms or not self._is_tabular(list(varying.terms)) or not rest.fits(self.ranges):
+            return None
+        table, limit = [-value for value in self._table(varying)], 1 << 30
+        if max(map(abs, table)) >= limit:
+            return None
+        bound = self.expr(cast(maximum(minimum(rest.expr, limit), -limit), "int32"))
+        return self.arithmetic.binary("ge", bound, constants(table, "int32"), "int32")
+
     def _addresses(self, element: Load) -> Addresses | None:
         """The lanes' places, if their distances from each other are known before the kernel runs."""
         parts = {stride: form.split(self._varies) for stride, form in self._terms(element).items()}
         moving = [atom for varying, _ in parts.values() for atom in varying.terms]
-        if not variables(*moving) <= self.axes.keys() or any(
-            isinstance(n, Load | Checked) for n in subexpressions(*moving)
-        ):
+        if not self._is_tabular(moving):
             return None
         tables = [self._table(varying) if moving else [0] for varying, _ in parts.values()]
         rows = [tuple(table[lane] for table in tables[1:]) for lane in range(len(tables[0]))]

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.analysis.allocation import place_all
-from tilewright.analysis.safety import broken_promise, check_program
+from tilewright.analysis.safety import check_program, privatised
 from tilewright.codegen import native
 from tilewright.codegen.cpu import emit_module
 from tilewright.driver.kernel import Artifact, Kernel, symbol_of
 from tilewright.driver.sized import at_sizes
 from tilewright.errors import CompileError, printable
 from tilewright.hardware import CpuTarget
-from tilewright.ir.cursor import loops
+from tilewright.ir.cursor import find_loop, loops
 from tilewright.ir.stmt import Alloc, PrimFunc, walk
 from tilewright.lowering import Lowered, lower
 from tilewright.schedule import Schedule, Trace
@@ -28,9 +28,11 @@ AS_SCHEDULED = "compiled exactly as scheduled"
 def checked(func: PrimFunc) -> PrimFunc:
     """The function with its local buffers in place, once its accesses and its loops' kinds have passed."""
     check_program(func)
-    func = place_all(func, [stmt.buffer for stmt in walk(func.body) if isinstance(stmt, Alloc)])
-    for loop in loops(func):
-        if dependence := broken_promise(loop):
+    func = place_all(func, [stmt.buffer for stmt in func.body if isinstance(stmt, Alloc)])
+    for var in [loop.stmt.var for loop in loops(func) if loop.stmt.kind != "serial"]:
+        func, dependence = privatised(func, var)
+        if dependence:
+            loop = find_loop(func, var)
             raise CompileError(
                 f"loop `{loop.stmt.var.name}` cannot be {loop.stmt.kind}: {dependence}", dependence.write.span
             )

@@ -25,7 +25,8 @@ def _range(found: list[Access], axis: int, depth: int) -> Range:
     points = [(access.context, access.indices[axis]) for access in found]
     span = span_of(points, depth, size, tight=False)
     extent = static(span.extent)
-    fits = extent is not None and extent <= min(interval(size, {})[1] + _SLACK, _LARGEST_TILE)
+    room = interval(size, {})[1] + (-1 if static(size) is None else _SLACK)
+    fits = extent is not None and extent <= min(room, _LARGEST_TILE)
     return span if fits else Range(ZERO, size)
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.analysis.allocation import place_all
-from tilewright.analysis.safety import broken_promise
+from tilewright.analysis.safety import privatised
 from tilewright.errors import ScheduleError
 from tilewright.ir.cursor import Cursor, blocks, find_loop, loops
 from tilewright.ir.expr import static
@@ -13,7 +12,7 @@ from tilewright.ir.reduction import init_nest, may_be_empty, reduction_loops
 from tilewright.ir.stmt import MAX_UNROLLED, Attribute, Block, For, LoopKind, PrimFunc, Stmt, unrolled_size, walk
 from tilewright.schedule.common import require
 
-THREAD_AXES = tuple(f"{kind}.{axis}" for kind in ("blockIdx", "threadIdx", "vthread") for axis in "xyz")
+THREAD_AXES = (*(f"{kind}.{axis}" for kind in ("blockIdx", "threadIdx", "vthread") for axis in "xyz"), "vthread")
 _MANNERS = {"parallel": "in parallel", "vectorized": "in vector lanes", "thread_binding": "on threads"}
 
 
@@ -63,15 +62,11 @@ def keep_promises(old: PrimFunc, new: PrimFunc) -> PrimFunc:
         return new
     known = kept.union(walk(tuple(stmt for stmt in old.body if stmt not in kept)))
     for var in [loop.stmt.var for loop in loops(new, lambda stmt: stmt not in known) if loop.stmt.kind in _MANNERS]:
-        if broken_promise(loop := find_loop(new, var)):
-            new = place_all(new, loop.stmt.stored)
-            if dependence := broken_promise(find_loop(new, var)):
-                hint = f"Use rfactor({var.name}) to give each thread a partial result." if dependence.commutes else None
-                raise ScheduleError(
-                    f"cannot run loop `{var.name}` {_MANNERS[loop.stmt.kind]}: {dependence}.",
-                    dependence.write.span,
-                    hint,
-                )
+        new, dependence = privatised(new, var)
+        if dependence:
+            manner = _MANNERS[find_loop(new, var).stmt.kind]
+            hint = f"Use rfactor({var.name}) to give each thread a partial result." if dependence.commutes else None
+            raise ScheduleError(f"cannot run loop `{var.name}` {manner}: {dependence}.", dependence.write.span, hint)
     return new
 
 

@@ -127,6 +127,10 @@ def rfactor(loop: Cursor[For], factor_axis: int, name: Namer) -> tuple[PrimFunc,
     require(len(found) == 1, f"loop `{loop.stmt.var.name}` must hold exactly one block", loop.stmt)
     block = found[0]
     stmt, update, top = block.stmt, update_of(block.stmt), own_nest(block)
+    set_first = frozenset().union(*(each.stored for each in stmt.init))
+    require(
+        all(load.buffer not in set_first for load in loads(update.term)), "its init writes what its terms read", stmt
+    )
     reducing = [each.stmt for each in reduction_loops(block)]
     require(loop.stmt in reducing, f"loop `{loop.stmt.var.name}` is not a reduction loop", stmt)
     require(top.contains(reduction_loops(block)[0]), f"block `{stmt.name}` must be alone in its reduction loops", stmt)

@@ -160,6 +160,10 @@ class State:
             return int(handle)
         return self._target(handle).stmt
 
+    def get_sref(self, handle: Any) -> Cursor[Stmt]:
+        """Where a block or loop is now: it has `stmt` and `parent`."""
+        return self._target(handle)
+
     def remove_rv(self, handle: object) -> None:
         """Handles hold nothing, so there is nothing to release."""
 

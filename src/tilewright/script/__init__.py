@@ -16,6 +16,8 @@ from tilewright.script.language import (
     min_value,
     reinterpret,
     thread_binding,
+    truncdiv,
+    truncmod,
 )
 from tilewright.script.source import ir_module, parse, prim_func
 
@@ -53,5 +55,5 @@ __all__ = [
     "likely", "log", "match_buffer", "max", "max_value", "meta_var", "min", "min_value", "parallel", "parse", "pow",
     "prim_func", "reads", "reinterpret", "round", "rsqrt", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial",
     "shift_left", "shift_right", "sigmoid", "sin", "sqrt", "tanh", "thread_binding", "trunc", "uint8", "uint16",
-    "uint32", "uint64", "unroll", "vectorized", "where", "writes",
+    "uint32", "uint64", "unroll", "vectorized", "where", "writes", "truncdiv", "truncmod",
 ]  # fmt: skip

@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.errors import ScriptError
 from tilewright.ir import dtypes, expr
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Var
+from tilewright.ir.interpreter import evaluate
 from tilewright.ir.rewrite import unique_name
 from tilewright.ir.stmt import Alloc, PrimFunc, loads, variables, walk
 from tilewright.script import language
@@ -22,6 +23,12 @@ class Parameter:
     """A `T.handle` parameter."""
 
     name: str
+
+
+def _length(start: Expr, stop: Expr) -> int | None:
+    """The length of a slice, if two probes find it the same."""
+    lengths = {evaluate(stop - start, dict.fromkeys(variables(start, stop), probe)) for probe in (3, 101)}
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 class Declarations:
@@ -64,6 +71,8 @@ class Declarations:
     def _buffer(self, name: str, kind: language.Buffer, *, is_parameter: bool) -> Buffer:
         shape, strides = self._dimensions(kind.shape), self._dimensions(kind.strides) if kind.strides else None
         alignment = tuple((int(axis), int(factor), int(offset)) for axis, factor, offset in kind.alignment)
+        if kind.elem_offset not in (None, 0, expr.ZERO):
+            raise ScriptError("elem_offset can only be 0", hint="Pass a view of the array instead.")
         if strides is not None and (not is_parameter or len(strides) != len(shape)):
             raise ScriptError("only a parameter has strides, one for each dimension")
         if any(is_parameter or not (0 <= a < len(shape) and 0 <= o < f <= 1 << 20) for a, f, o in alignment):
@@ -98,12 +107,27 @@ class Declarations:
         shape, rank = self._dimensions(kind.shape), len(source.starts)
         if len(shape) > rank or dtypes.named(kind.dtype or source.buffer.dtype) != source.buffer.dtype:
             raise ScriptError(f"this region of `{source.buffer.name}` does not have that rank and type")
-        if loads(*source.starts):
+        if loads(*source.starts, *(stop for stop in source.stops if stop is not None)):
             raise ScriptError(
                 "a region cannot start at an element of a buffer", hint="Bind the element to a name first."
             )
-        sliced = tuple(axis for axis, stop in enumerate(source.stops) if stop is not None)
-        axes = sliced if len(sliced) == len(shape) else tuple(range(rank - len(shape), rank))
+        lengths = [
+            1 if stop is None else _length(start, stop) for start, stop in zip(source.starts, source.stops, strict=True)
+        ]
+        # As in TVM, the leading axes of length 1 are dropped; failing that, those indexed without a slice.
+        choices = [
+            tuple(range(rank - len(shape), rank)),
+            tuple(a for a, stop in enumerate(source.stops) if stop is not None),
+        ]
+        for axes in (each for each in choices if len(each) == len(shape)):
+            sizes = dict(zip(axes, map(expr.static, shape), strict=True))
+            if all(
+                None in (length, sizes.get(axis, 1)) or length == sizes.get(axis, 1)
+                for axis, length in enumerate(lengths)
+            ):
+                break
+        else:
+            raise ScriptError(f"this region of `{source.buffer.name}` has the lengths {lengths}, not the shape {shape}")
         return View(source.buffer, source.starts, axes, shape)
 
     def finish(self, names: list[str]) -> tuple[Buffer | Var, ...]:

@@ -249,6 +249,11 @@ class Evaluator:
             starts = [(0 if i.start is None else i.start) if isinstance(i, slice) else i for i, _ in pairs]
             stops = [expr.index(n if i.stop is None else i.stop) if isinstance(i, slice) else None for i, n in pairs]
             first = owner[tuple(starts)]
+            if isinstance(owner, View):
+                own = dict(zip(owner.axes, stops, strict=True))
+                stops = [
+                    None if (stop := own.get(axis)) is None else start + stop for axis, start in enumerate(owner.starts)
+                ]
             return Region(first.buffer, first.indices, tuple(stops))
         if isinstance(owner, Buffer | View):
             return owner[indices]

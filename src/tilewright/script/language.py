@@ -47,6 +47,7 @@ class Buffer:
     alignment: Any = ()
     align: int = 0
     offset_factor: int = 0
+    elem_offset: Any = 0
 
     def __class_getitem__(cls, arguments: tuple[Any, ...]) -> Buffer:
         return cls(*arguments)
@@ -186,6 +187,16 @@ def logical(op: str) -> Callable[..., Expr]:
 
 def logical_not(x: Any) -> Expr:
     return ~expr.truth(x)
+
+
+def truncdiv(a: Any, b: Any) -> Expr:
+    """Division that rounds towards zero, as C's does."""
+    quotient = expr.binary("floordiv", a, b)
+    return quotient + (expr.binary("ne", expr.binary("floormod", a, b), 0) & (quotient < 0))
+
+
+def truncmod(a: Any, b: Any) -> Expr:
+    return expr.select(expr.equal(b, 0), 0, expr.binary("sub", a, truncdiv(a, b) * b))
 
 
 def isnan(x: Any) -> Expr:
