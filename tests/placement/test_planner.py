@@ -220,9 +220,11 @@ def test_each_remedy_works_and_is_the_least_that_does():
     assert fits(dtype=fix.dtype) and fits(kv_dtype=fix.kv_dtype)
 
 
-def test_the_most_sequences_fit_and_one_more_does_not():
-    most = plan("llama-3.1-8b").max_sequences
-    assert plan("llama-3.1-8b", batch=most).fits and not plan("llama-3.1-8b", batch=most + 1).fits
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "bert-base"])
+@pytest.mark.parametrize("options", [{}, {"context": 3}, {"context": 100}, {"train": "lora", "context": 512}], ids=str)
+def test_the_most_sequences_fit_and_one_more_does_not(name, options):
+    most = plan(name, **options).max_sequences
+    assert plan(name, batch=most, **options).fits and not plan(name, batch=most + 1, **options).fits
 
 
 def test_recommendations_serve_and_are_smallest_first():

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilewright.placement.cuts import largest
 from tilewright.placement.formats import ceil_div
 from tilewright.placement.model import Layer, Model, Tensor
 from tilewright.placement.workload import Workload
@@ -69,6 +70,7 @@ class Share:
         parts = (self._first, self._last, *self._kinds.values())
         self._gathered = 3 * shards * max(load.weights for load in parts) if shards > 1 else 0
         self._stages: dict[tuple[int, int], Load] = {}
+        self._most: dict[tuple[Load, int], int] = {}
         self._cumulative: dict[tuple[int, int, bool], list[int]] = {}
 
     def _part(self, tensor: Tensor, count: int) -> int:
@@ -157,6 +159,20 @@ class Share:
     def memory(self, load: Load, sequences: int, context: int) -> Memory:
         weights, kv, kept, gradients, optimizer = self._without_scratch(load, sequences, context)
         return Memory(weights, kv, kept + self.scratch(sequences, context), gradients, optimizer)
+
+    def most_sequences(self, load: Load, room: int) -> int:
+        """How many sequences of the full context fit beside a load."""
+
+        def size(count: int) -> int:
+            return sum(self.memory(load, count, self.workload.context))
+
+        if (load, room) not in self._most:
+            # Once a prefill chunk is full, no sequence costs less than the one before, which bounds the answer.
+            full = ceil_div(PREFILL_CHUNK, self.workload.context)
+            base = size(full)
+            bound = full + max(0, room - base) // max(1, size(full + 1) - base)
+            self._most[load, room] = bound if size(bound) <= room else largest(lambda n: size(n) <= room, 0, bound)
+        return self._most[load, room]
 
     def cumulative(self, sequences: int, context: int, pipelined: bool) -> list[int]:
         """The bytes of the first 0, 1, 2, ... layers, scratch apart. The ends carry the embedding and the head."""

@@ -16,7 +16,7 @@ from tilewright.placement.memory import Share
 from tilewright.placement.model import Model
 from tilewright.placement.speed import Pipeline
 from tilewright.placement.topology import Group, Rating, link_between, pools, tensor_groups, weakest
-from tilewright.placement.workload import MAX_COUNT, Workload
+from tilewright.placement.workload import Workload
 
 ANSWER_TOKENS = 256
 """The latency objective is the time to read the prompts and write this many tokens."""
@@ -108,14 +108,7 @@ class Candidate:
     @cached_property
     def most_sequences(self) -> int:
         """How many one replica holds at the full context."""
-        share, most = self.share, MAX_COUNT
-        for load, rating in self.pipeline.stages:
-
-            def fits(count: int) -> bool:
-                return sum(share.memory(load, count, share.workload.context)) <= rating.room  # noqa: B023
-
-            most = most if fits(most) else largest(fits, 0, most)
-        return most
+        return min(self.share.most_sequences(load, rating.room) for load, rating in self.pipeline.stages)
 
     @cached_property
     def throughput(self) -> float:

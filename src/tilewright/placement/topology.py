@@ -34,10 +34,13 @@ _PCIE, _NETWORK = Link(PCIE_BANDWIDTH, 10e-6, "pcie"), Link(NETWORK_BANDWIDTH, 1
 def link_between(devices: Sequence[AcceleratorProfile]) -> Link:
     """The best link that joins all the devices."""
     first = devices[0]
-    if first.link_group is not None and all(device.link_group == first.link_group for device in devices):
-        bandwidth = min(device.link_bandwidth for device in devices)
+    bandwidth, linked, together = first.link_bandwidth, first.link_group is not None, True
+    for device in devices[1:]:
+        bandwidth = min(bandwidth, device.link_bandwidth)
+        linked, together = linked and device.link_group == first.link_group, together and device.node == first.node
+    if linked:
         return Link(bandwidth or PCIE_BANDWIDTH, _FAST_LATENCY, first.link)
-    if any(device.node != first.node for device in devices):
+    if not together:
         return _NETWORK
     return _PCIE._replace(name="host memory") if first.kind == "cpu" else _PCIE
 

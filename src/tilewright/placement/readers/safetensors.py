@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,16 @@ def indexed_shards(index: Path) -> list[Path]:
     return [index.with_name(name) for name in names]
 
 
+@lru_cache(maxsize=256, typed=True)
+def _stored(dtype: str, size: int, *shape: int) -> Stored:
+    """Cached, because a mixture of experts has tens of thousands of tensors in a few shapes."""
+    if len(shape) > 8 or not all(type(n) is int and 0 <= n < 2**62 for n in (*shape, size)):
+        raise ValueError(shape)
+    if size * 8 != math.prod(shape) * (_BITS.get(dtype) or int(re.findall(r"\d+", dtype)[0])):
+        raise ValueError(size)
+    return Stored(shape, dtype, size)
+
+
 def _header(path: Path) -> tuple[dict[str, Stored], int]:
     try:
         with path.open("rb") as file:
@@ -74,13 +85,8 @@ def _header(path: Path) -> tuple[dict[str, Stored], int]:
     try:
         for name, entry in json.loads(text).items():
             if name != "__metadata__":
-                shape, dtype, (first, last) = tuple(entry["shape"]), entry["dtype"], entry["data_offsets"]
-                bits = _BITS.get(dtype) or int(re.findall(r"\d+", dtype)[0])
-                if len(shape) > 8 or not all(type(n) is int and 0 <= n < 2**62 for n in (*shape, first, last)):
-                    raise ValueError
-                if (last - first) * 8 != math.prod(shape) * bits:
-                    raise ValueError
-                tensors[name], end = Stored(shape, dtype, last - first), max(end, last)
+                first, last = entry["data_offsets"]
+                tensors[name], end = _stored(entry["dtype"], last - first, *entry["shape"]), max(end, last)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         fault = "is not a JSON object" if name is None else f"gives {name!r:.80} a wrong shape, type or size"
         raise ModelError(f"the header of {path} {fault}") from None
@@ -92,7 +98,7 @@ def read_safetensors(paths: list[Path]) -> Headers:
     notes: tuple[str, ...] = ()
     for path in paths:
         found, size = _header(path)
-        if twice := next((name for name in found if name in tensors), None):
+        if twice := min(found.keys() & tensors.keys(), default=None):
             raise ModelError(f"{path.name} holds {twice!r:.80} again, so the files are not one checkpoint; name one")
         tensors |= found
         notes = notes or cut_short(path, size)
