@@ -103,6 +103,7 @@ def planning():
         (4096, 1.0): [
             ((large, ["x", "y", "z"]), (large, [("z", "y"), None, "x"])),
             ((wide, ["a", "b", "c"]), (wide, [None, None, None, "c", "a", "d"])),
+            (({"x": 2, "r": 2048}, ["x"]), ({"x": 2, "r": 2048}, [None, "x"])),
             ((large, ["x", "y"]), ({"d": 4096}, [None, None, "d"], range(4096, 8192))),
         ],
     }

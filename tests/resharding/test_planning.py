@@ -1,3 +1,5 @@
+import heapq
+import itertools
 import json
 import math
 import random
@@ -119,6 +121,37 @@ def test_known_plans(source, target, expected):
     found = plan((16, 16, 16), XY, source, target)
     assert kinds(found) == expected
     check(found)
+
+
+@pytest.mark.parametrize("mesh", [{"a": 2, "b": 2, "c": 2}, {"a": 2, "b": 2, "c": 3}])
+def test_no_sequence_of_collectives_over_named_axes_moves_less(mesh):
+    """Against a shortest path over every spec of a matrix, with steps in any order."""
+    values = np.arange(144 * 4).reshape(24, 24)
+    orders = [order for count in range(4) for order in itertools.permutations(mesh, count)]
+    specs = [(order[:split], order[split:]) for order in orders for split in range(len(order) + 1)]
+    held = {spec: [set(tile.flat) for tile in shards(values, Tiling(mesh, spec)).values()] for spec in specs}
+
+    def cost(a, b):
+        changed = [(x, y) for x, y in zip(a, b, strict=True) if x != y]
+        lost = [x[len(y) :] for x, y in changed if x[: len(y)] == y]
+        gained = [y[len(x) :] for x, y in changed if y[: len(x)] == x]
+        one_collective = len(lost + gained) == len(changed) and (not lost or not gained or lost == gained)
+        if one_collective or Tiling(mesh, a).grid((24, 24)) == Tiling(mesh, b).grid((24, 24)):
+            return 4 * sum(len(new - old) for old, new in zip(held[a], held[b], strict=True))
+        return math.inf
+
+    costs = {(a, b): cost(a, b) for a in specs for b in specs}
+    for source, target in random.Random(0).sample(sorted(costs), 400):
+        found = plan((24, 24), mesh, source, target)
+        allowed = {spec for spec in specs if 4 * len(held[spec][0]) <= found.peak_bytes_per_device}
+        queue = [(0, source)]
+        while queue[0][1] != target:
+            spent, spec = heapq.heappop(queue)
+            if spec in allowed:
+                allowed.remove(spec)
+                for other in allowed:
+                    heapq.heappush(queue, (spent + costs[spec, other], other))
+        assert found.bytes_moved <= queue[0][0], f"{queue[0][0]} would do for {found}"
 
 
 def test_a_change_of_every_dimension_keeps_tiles_at_512_elements():

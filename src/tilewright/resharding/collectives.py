@@ -11,16 +11,19 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.resharding.grids import Grid, divisors, invert, join, meet, parents, places, primes, quotient
 from tilewright.resharding.steps import AllToAll, Gather, Groups, Permute, Slice, Step
 
-_MAX_REFINEMENTS = 24
-_MAX_DEVICE_VISITS = 40_000
-"""Candidates times devices. It limits the search only on meshes of hundreds of devices."""
+_MAX_REFINEMENTS = 12
+_MAX_CANDIDATES = 32
+_MAX_DEVICE_VISITS = 25_000
+"""Candidates times devices."""
 
 
 def _factorings(number: int, room: Grid) -> Iterator[Grid]:
@@ -34,13 +37,15 @@ def _factorings(number: int, room: Grid) -> Iterator[Grid]:
 
 
 def _refinements(shape: Grid, grid: Grid, other: Grid, tiles: int) -> list[Grid]:
-    """Finer grids with this many tiles: those on the way to `other`, and those that cut one dimension further."""
-    factor = tiles // math.prod(grid)
-    cuts = list(itertools.islice(_factorings(factor, quotient(join(grid, other), grid)), _MAX_REFINEMENTS))
-    for axis, count in enumerate(grid):
-        if count > 1 and shape[axis] % (count * factor) == 0:
-            cuts.append(tuple(factor if each == axis else 1 for each in range(len(grid))))
-    return [tuple(a * b for a, b in zip(grid, cut, strict=True)) for cut in dict.fromkeys(cuts)]
+    """Finer grids with this many tiles. If there are too many, those on the way to `other` come first."""
+    factor, both = tiles // math.prod(grid), join(grid, other)
+    room = tuple(math.gcd(length, factor) for length in quotient(shape, grid))
+    # Dimensions that neither grid cuts are interchangeable, so the roomiest stands for them all.
+    spare = max((axis for axis, count in enumerate(both) if count == 1), key=room.__getitem__, default=None)
+    room = tuple(length if both[axis] > 1 or axis == spare else 1 for axis, length in enumerate(room))
+    alone = [tuple(length if each == axis else 1 for each, length in enumerate(room)) for axis in range(len(room))]
+    choices = (itertools.islice(_factorings(factor, r), _MAX_REFINEMENTS) for r in (quotient(both, grid), *alone, room))
+    return [tuple(map(operator.mul, grid, cut)) for cut in dict.fromkeys(itertools.chain(*choices))]
 
 
 def _route(start: Grid, end: Grid) -> list[Grid]:
@@ -65,6 +70,36 @@ def _groups(held: Sequence[int], fine: Grid, coarse: Grid) -> Groups:
     holders = invert(held)
     cells = invert(parents(fine, coarse)).values()
     return tuple(team for cell in cells for team in zip(*(holders[tile] for tile in cell), strict=True))
+
+
+def _exchanges(devices: Sequence[int], old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Split devices into groups in which all old tiles differ and all new tiles differ, ordered by old tile.
+
+    Each device is an edge from its old tile to its new one. That graph is regular, so it splits into perfect matchings.
+    """
+    edges: dict[int, dict[int, list[int]]] = defaultdict(dict)
+    for device in reversed(devices):
+        edges[old[device]].setdefault(new[device], []).append(device)
+    for _ in range(len(devices) // len(edges)):
+        partner: dict[int, int] = {}  # the old tile that each new one is matched with
+        for start in edges:
+            # Breadth first to a free new tile. A path is (new tile, old tile, the path that freed the old tile).
+            paths: list[tuple[int, int, Any]] = [(goal, start, None) for goal in edges[start]]
+            seen = set()
+            for path in paths:
+                if (rival := partner.get(path[0])) is None:
+                    break
+                if rival not in seen:
+                    seen.add(rival)
+                    paths.extend([(goal, rival, path) for goal in edges[rival]])
+            while path:
+                partner[path[0]], path = path[1], path[2]
+        group = []
+        for goal, tile in partner.items():
+            group.append(edges[tile][goal].pop())
+            if not edges[tile][goal]:
+                del edges[tile][goal]
+        yield tuple(sorted(group, key=old.__getitem__))
 
 
 def _deal(teams: Sequence[tuple[Sequence[int], list[int]]], wishes: Sequence[int], grants: Sequence[int]) -> list[int]:
@@ -98,22 +133,22 @@ class Search:
     wanted: Sequence[int]
 
     def cheapest(self) -> tuple[Step, ...]:
-        """The steps that move the fewest bytes, and of those the fewest steps."""
+        """The steps that move the fewest bytes, and of those the fewest collectives."""
         best: tuple[Step, ...] = ()
         lowest = (math.inf, 0)
         bounded = sorted((self._bound(route), route) for route in self._routes())
-        for bound, route in bounded[: max(4, _MAX_DEVICE_VISITS // len(self.held))]:
+        for bound, route in bounded[: min(_MAX_CANDIDATES, 1 + _MAX_DEVICE_VISITS // len(self.held))]:
             if bound >= lowest:
                 break
             steps = tuple(self._steps(route))
-            if (cost := (sum(step.bytes_moved for step in steps), len(steps))) < lowest:
+            cost = sum(step.bytes_moved for step in steps), sum(not isinstance(step, Slice) for step in steps)
+            if cost < lowest:
                 best, lowest = steps, cost
         return best
 
     def _routes(self) -> Iterator[list[Grid]]:
         fewest = math.lcm(math.prod(self.source), math.prod(self.target))
-        most = math.gcd(len(self.held), math.prod(join(self.source, self.target)))
-        for extra in divisors(most // fewest):
+        for extra in divisors(len(self.held) // fewest):
             starts = _refinements(self.shape, self.source, self.target, fewest * extra)
             ends = _refinements(self.shape, self.target, self.source, fewest * extra)
             yield from itertools.starmap(_route, itertools.product(starts, ends))
@@ -126,29 +161,27 @@ class Search:
         return len(self.held) * (self._tile_bytes(after) - self._tile_bytes(join(before, after)))
 
     def _bound(self, route: list[Grid]) -> tuple[int, int]:
-        moves = [(a, b) for a, b in itertools.pairwise([self.source, *route, self.target]) if a != b]
+        moves = [(a, b) for a, b in itertools.pairwise([*route, self.target]) if a != b]
         return sum(itertools.starmap(self._received, moves)), len(moves)
 
-    def _split(
-        self, teams: Sequence[Sequence[int]], cells: Sequence[int], coarse: Grid, fine: Grid
-    ) -> tuple[list[int], tuple[int, ...]]:
-        """Deal each team the fine tiles of its coarse one. Gives each device's tile, and its place in that one."""
+    def _split(self, teams: dict[int, list[int]], coarse: Grid, fine: Grid) -> tuple[list[int], tuple[int, ...]]:
+        """Deal each coarse tile's team its fine tiles. Gives each device's tile, and its place in the coarse one."""
         common = meet(fine, self.target)
         goal, parts, place = parents(self.target, common), invert(parents(fine, coarse)), places(fine, coarse)
-        hands = [(team, parts[cell]) for team, cell in zip(teams, cells, strict=True)]
+        hands = [(team, parts[tile]) for tile, team in teams.items()]
         held = _deal(hands, [goal[tile] for tile in self.wanted], parents(fine, common))
         return held, tuple(place[tile] for tile in held)
 
     def _steps(self, route: list[Grid]) -> Iterator[Step]:
         held = self.held
         if route[0] != self.source:
-            replicas = invert(held)
-            held, kept = self._split(list(replicas.values()), list(replicas), self.source, route[0])
+            held, kept = self._split(invert(held), self.source, route[0])
             yield Slice(self.source, route[0], 0, kept)
         for before, after in itertools.pairwise(route):
             region = meet(before, after)
-            groups, cell = _groups(held, before, region), parents(before, region)
-            held, kept = self._split(groups, [cell[held[group[0]]] for group in groups], region, after)
+            old, teams = held, invert(map(parents(before, region).__getitem__, held))
+            held, kept = self._split(teams, region, after)
+            groups = tuple(group for team in teams.values() for group in _exchanges(team, old, held))
             yield AllToAll(before, after, self._received(before, after), groups, kept)
         last, ready = route[-1], self.wanted
         if last != self.target:

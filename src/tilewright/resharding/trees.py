@@ -27,9 +27,13 @@ def _release(values: Iterable[Any]) -> None:
 def move_tree(tree: Any, sharding: Any, policy: Policy) -> Any:
     """Everything is checked before anything moves, and everything has moved before anything is released."""
     leaves, routes, moved = checked_leaves(tree, sharding), [], []
+    known: dict[tuple[Any, ...], Planned | Native] = {}
     for path, value, target in leaves:
-        with blame(path):
-            routes.append(choose(value, target, policy))
+        kind = () if on_host(value) else (value.shape, value.dtype, value.sharding, target)
+        if on_host(value) or kind not in known:
+            with blame(path):
+                known[kind] = choose(value, target, policy)
+        routes.append(known[kind])
     tied: dict[tuple[int, Any], Any] = {}
     for (path, value, target), route in zip(leaves, routes, strict=True):
         # Tied leaves stay one array, unless copies are asked for.
