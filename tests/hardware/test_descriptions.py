@@ -62,6 +62,10 @@ def test_named_devices_are_linked_as_the_catalogue_says():
     assert {each.link_group for each in parse("64xv5e")} == {0}
 
 
+def test_a_named_mac_keeps_memory_from_its_gpu():
+    assert [each.capacity_bytes for each in parse("m2-max,m2-max:24GiB")] == [72 * GIB, 16 * GIB]
+
+
 def test_cpu_devices_share_the_host():
     assert [each.name for each in parse("4xcpu")] == ["cpu:0", "cpu:1", "cpu:2", "cpu:3"]
     assert parse("4xcpu").total_memory() == pytest.approx(AcceleratorRegistry().total_memory(), abs=4)

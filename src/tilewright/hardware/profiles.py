@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any
 
 from tilewright.hardware.catalogue import KINDS, DeviceSpec, device_spec
-from tilewright.hardware.quantities import HardwareError
+from tilewright.hardware.quantities import GIB, HardwareError
 
 PCIE_BANDWIDTH = 25e9
 NETWORK_BANDWIDTH = 25e9
@@ -109,6 +109,8 @@ class AcceleratorProfile:
     def capacity_bytes(self) -> int:
         """What a plan may use: the free memory where that is known, else all of it."""
         total = self.memory_bytes or 0
+        if self.kind == "metal" and self.free_bytes is None:
+            return total * 3 // 4 if total > 32 * GIB else total * 2 // 3  # What macOS lets the GPU hold by default.
         return total if self.free_bytes is None else min(total, self.free_bytes)
 
     def rates(self, number_format: str = "bf16") -> tuple[float, float]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from tilewright.hardware.catalogue import DeviceSpec, device_catalogue, match_device
 from tilewright.hardware.probes.host import Host, ProbeError, mebibytes, whole
 from tilewright.hardware.profiles import AcceleratorProfile
-from tilewright.hardware.quantities import GIB
 
 _NPU_DRIVERS = {"intel_vpu": "Intel NPU", "amdxdna": "AMD XDNA NPU"}
 
@@ -104,6 +103,4 @@ def probe_apple(host: Host) -> list[AcceleratorProfile]:
     brand, size = host.run("sysctl", "-n", "machdep.cpu.brand_string", "hw.memsize").strip().splitlines()
     if not brand.startswith("Apple"):
         return []
-    total = int(size)
-    wired = total * 3 // 4 if total > 32 * GIB else total * 2 // 3  # What macOS lets the GPU hold by default.
-    return [AcceleratorProfile("metal", 0, total, brand, wired, unified=True).rated_as(match_device("metal", brand))]
+    return [AcceleratorProfile("metal", 0, int(size), brand, unified=True).rated_as(match_device("metal", brand))]
