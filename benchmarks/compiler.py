@@ -1,4 +1,4 @@
-"""The compiler's speed targets. Run `python benchmarks/compiler.py [PART ...]` on a machine with nothing else running."""
+"""The compiler's speed targets. Run `python benchmarks/compiler.py [PART ...]` on a quiet machine."""
 
 import os
 import runpy
@@ -36,7 +36,8 @@ PAUSE = 0.15
 def product(m, n, k, transposed=True, dtype="float32", total="float32"):
     shape, element = ("(n, k)", "B[j, r]") if transposed else ("(k, n)", "B[r, j]")
     source = f"""
-    def product(A: T.Buffer((m, k), dtype), B: T.Buffer({shape}, dtype), C: T.Buffer((m, n), total), D: T.Buffer((m, n), total)):
+    def product(A: T.Buffer((m, k), dtype), B: T.Buffer({shape}, dtype),
+                C: T.Buffer((m, n), total), D: T.Buffer((m, n), total)):
         for i, j in T.grid(m, n):
             s = T.cast(0, total)
             for r in range(k):
@@ -75,7 +76,8 @@ def gemm(shapes=SHAPES):
     for transposed in (True, False):
         ratios = [_against_numpy(*shape, transposed) for shape in shapes]
         print(
-            f"geometric mean {statistics.geometric_mean(ratios):.2f}× NumPy (target 1.0), least {min(ratios):.2f}× (target 0.85)"
+            f"geometric mean {statistics.geometric_mean(ratios):.2f}× NumPy (target 1.0), "
+            f"least {min(ratios):.2f}× (target 0.85)"
         )
 
 

@@ -57,7 +57,8 @@ def matmul(m, n, k, epilogue="temp[vi, vj] + C[vi, vj]", start=0, dtype="float32
     """D = epilogue(A·Bᵀ) in blocks named "multiply" and "finish". A size can be the name of a symbolic one."""
     m, n, k = (T.int64() if isinstance(size, str) else size for size in (m, n, k))
     text = f"""
-    def matmul(A: T.Buffer((m, k), dtype), B: T.Buffer((n, k), dtype), C: T.Buffer((m, n), total), D: T.Buffer((m, n), total)):
+    def matmul(A: T.Buffer((m, k), dtype), B: T.Buffer((n, k), dtype),
+               C: T.Buffer((m, n), total), D: T.Buffer((m, n), total)):
         temp = T.alloc_buffer((m, n), total)
         for i, j, r in T.grid(m, n, k):
             with T.block("multiply"):

@@ -80,7 +80,8 @@ def test_the_installed_package_runs_the_main_job_outside_the_checkout(tmp_path):
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", ROOT], check=True
     )
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site"), "PATH": ""}
-    code = f"import tilewright.cli as cli; print(cli.__file__); cli.main(['run', {str(ROOT / 'examples/matmul_bias.py')!r}])"
+    code = "import tilewright.cli as cli; print(cli.__file__); "
+    code += f"cli.main(['run', {str(ROOT / 'examples/matmul_bias.py')!r}])"
     text = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
     assert str(tmp_path) in text and "outputs match" in text and "GFLOP/s" in text
     assert (tmp_path / "site/tilewright/py.typed").exists()

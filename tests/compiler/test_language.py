@@ -312,3 +312,15 @@ def test_products_of_sizes_and_truncating_division():
         B[0], B[1], B[2] = T.min(n * n * n, 2**41), T.truncdiv(-n, 7), T.truncmod(-n, 7)
     """)
     assert run(func, junk(20000), junk(3, dtype="int64")).tolist() == [2**41, -2857, -1]
+
+
+def test_a_float64_kernel_never_drops_to_float32():
+    func = T.parse("def f(B: T.Buffer(('n',), 'float64')):\n for i in range(n): B[i] = i * 0.1 + T.sqrt(2.0) + 1 / n")
+    np.testing.assert_allclose(run(func, np.zeros(3)), np.arange(3) * 0.1 + 2**0.5 + 1 / 3, rtol=1e-15)
+
+
+def test_names_hold_values_as_pythons_do():
+    func = T.parse("def f(A: T.Buffer((2,))):\n pair = (A[0], A[1])\n A[0] = pair[1]\n A[1] = pair[0]")
+    assert run(func, array([1, 2])).tolist() == [2, 1]
+    with pytest.raises(tw.ScriptError, match="is int32, but is assigned a float"):
+        T.parse("def f(A: T.Buffer((1,), 'int32')):\n x = A[0]\n for i in range(2): x = x * 0.5")

@@ -20,7 +20,8 @@ FUNCTIONS = {
 
 
 def kernel(name, dtype, target):
-    text = f"def f(X: T.Buffer(('n',), dtype), Y: T.Buffer(('n',), dtype)):\n for i in T.vectorized(n): Y[i] = T.{name}(X[i])"
+    text = "def f(X: T.Buffer(('n',), dtype), Y: T.Buffer(('n',), dtype)):\n"
+    text += f" for i in T.vectorized(n): Y[i] = T.{name}(X[i])"
     return tw.compile(T.parse(text, {"dtype": dtype}), target)
 
 

@@ -71,7 +71,7 @@ class Program:
         return f"{name}[{', '.join(f'v{dim}' for dim in dims) or '()'}]"
 
     def nest(self, dims, body, summed=(), init=None, where=None):
-        """Loops around a body, spelled as a block or as plain loops. A dimension is a size's name, or (name, extent)."""
+        """Loops around a body, in a block or plain. A dimension is a size's name, or (name, extent)."""
         axes = [(dim, dim) if isinstance(dim, str) else dim for dim in (*dims, *summed)]
         names, extents = [name for name, _ in axes], [str(extent) for _, extent in axes]
         order = list(range(len(axes)))
@@ -79,7 +79,8 @@ class Program:
             self.random.shuffle(order)
 
         def loops(prefix, chosen):
-            return f"for {', '.join(prefix + names[i] for i in chosen)} in T.grid({', '.join(extents[i] for i in chosen)}):"
+            counters = ", ".join(prefix + names[i] for i in chosen)
+            return f"for {counters} in T.grid({', '.join(extents[i] for i in chosen)}):"
 
         if not axes:
             self.lines += body

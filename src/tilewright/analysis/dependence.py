@@ -32,7 +32,7 @@ class Dependence:
         if a.update or b.update:
             return f"its iterations all update `{(a if a.update else b).element}`"
         verbs = ["writes" if access.is_write else "reads" for access in (a, b)]
-        return f"one iteration {verbs[0]} `{a.element}`, and a later one may reach that element when it {verbs[1]} `{b.element}`"
+        return f"one iteration {verbs[0]} `{a.element}`, which a later one {verbs[1]} as `{b.element}`"
 
 
 def candidates(firsts: Iterable[Access], seconds: Iterable[Access]) -> Iterator[Dependence]:

@@ -71,7 +71,7 @@ def _by_digits(context: Context, indices: Sequence[Expr], targets: Sequence[Expr
         for step in sorted({atom.b.value for atom in known if isinstance(getattr(atom, "b", None), Const)}):  # type: ignore[attr-defined]
             remainder = known.get(simplify(expr % step, context.ranges)) if step > 1 else None
             if remainder is not None and (quotient := value(expr // step)) is not None:
-                return quotient * step + remainder
+                return quotient * int(step) + remainder
         return None
 
     solution = {var: value(var) for var, _ in context.loops}

@@ -20,7 +20,7 @@ def in_range(index: Expr, size: Expr) -> Expr:
 
 
 def check_program(func: PrimFunc) -> None:
-    """Refuse reduce axes that contradict the accesses, certain out-of-bounds accesses, and reads of unwritten memory."""
+    """Refuse axes that contradict the accesses, certain out-of-bounds accesses, and reads of unwritten memory."""
     for block in blocks(func):
         if block.stmt.init:
             _check_axes(block)

@@ -267,15 +267,11 @@ class Point:
         if atom.op == "xor":
             self.query.xors.append((self.term(atom.a), self.term(atom.b), name))
         elif atom.op == "mul":
-            a, b = self.term(atom.a), self.term(atom.b)
-            if (
-                min(interval(side, self.context.ranges)[0] for side in (atom.a, atom.b))
-                >= 0
-                <= interval(atom, self.context.ranges)[0]
-            ):
-                home.constraints.append(
-                    f"((({a} = 0 or {b} = 0) and {name} = 0) or (1 <= {a} <= {name} and 1 <= {b} <= {name}))"
-                )
+            sides = [
+                f"{self.term(side)} {'>' if interval(side, self.context.ranges)[0] >= 0 else '!='} 0"
+                for side in (atom.a, atom.b)
+            ]
+            home.constraints.append(either([f"{name} = 0", both(sides)]))
         elif atom.op == "floormod":
             self._atom(Binary("floordiv", atom.a, atom.b, INDEX))
         elif atom.op == "floordiv":

@@ -1,4 +1,4 @@
-"""The rule for every nest that is not a tiled reduction: share rows, vectorize the inside, run the outside on threads."""
+"""The rule for all but tiled reductions: share rows, vectorize the inside, run the outside on threads."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tilewright.errors import ScheduleError
 
@@ -38,7 +38,8 @@ class Knobs:
         self.contractions: list[ContractionShape] = []
 
     def choose(self, name: str, default: _Choice, candidates: Iterable[_Choice]) -> _Choice:
-        options = sorted({default, *candidates})
+        options: list[Any] = list({default, *candidates})
+        options.sort()
         self.space[name] = Knob(name, default, tuple(options))
         chosen = self.overrides.get(name, default)
         if isinstance(chosen, type(default)) and (chosen > 0 if isinstance(chosen, int) else chosen in options):

@@ -186,12 +186,13 @@ def _panel_map(problem: Problem, element: Load, summed: list[Var], panel: int, g
 def _stage(
     planner: Planner, problem: Problem, tiling: Tiling, instruction: DotProduct | None
 ) -> tuple[dict[str, str], list[str]]:
-    """Pad the block to whole register tiles and pack its operands. Gives each packing block's mode, and the unpadding."""
+    """Pad the block to whole register tiles and pack its operands. Gives each pack's mode, and its readers."""
     sch, name = planner.sch, problem.name
     block = planner.block(name).stmt
     summed, group = [axis.var for axis in block.axes_of("reduce")], instruction.depth if instruction else 1
     staged = [
-        sch.stage_operand(name, n, instruction and instruction.dtype).name for n in range(len(operands_of(block)))
+        sch.stage_operand(name, n, instruction.dtype if instruction else None).name
+        for n in range(len(operands_of(block)))
     ]
     sch.pad_einsum(
         name,
@@ -303,7 +304,8 @@ def tile_as_outer_products(planner: Planner, problem: Problem) -> None:
     planner.done.update([init, update])
     how = f"{tiling.mr}×{tiling.nr} register tiles" + (f" of {instruction.name}" if instruction else "")
     planner.notes.append(
-        f"`{name}`: {'contraction' if problem.rows is not None else 'reduction across vectors'} in {how}, {tiling.mc}×{tiling.nc}×{tiling.kc} cache blocks, "
+        f"`{name}`: {'contraction' if problem.rows is not None else 'reduction across vectors'} in {how}, "
+        f"{tiling.mc}×{tiling.nc}×{tiling.kc} cache blocks, "
         f"packing {tiling.pack_rows} for rows and {tiling.pack_columns} for columns; "
         + (f"fused {listed(fused)}" if fused else "nothing fused")
     )

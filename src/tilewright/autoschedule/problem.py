@@ -45,7 +45,7 @@ def loops_by_axis(planner: Planner, name: str) -> dict[Var, LoopHandle]:
     axes = planner.block(name).stmt.axes
     return {
         axis.var: handles[axis.value] if axis.value in handles else planner.sch.add_unit_loop(name) for axis in axes
-    }  # type: ignore[index]
+    }
 
 
 def _elementwise_readers(planner: Planner, name: str) -> tuple[list[str], bool]:

@@ -110,6 +110,8 @@ class ExpressionEmitter:
                 interval(a, self.ranges)[0] >= 0 < interval(b, self.ranges)[0]
             ):
                 return code.op("udiv" if op == "floordiv" else "urem", *self._alike(self.expr(a), self.expr(b)))
+            case Binary("lt" | "le" | "gt" | "ge") if self.axes and (mask := self._lane_mask(expr)):
+                return mask
             case Binary(op, a, b):
                 if (
                     op in ("min", "max")
@@ -144,9 +146,7 @@ class ExpressionEmitter:
     def _checked(self, checked: Checked) -> Value:
         code, index = self.code, self.expr(checked.a)
         extent = self.expr(maximum(checked.extent, 0))
-        outside = self.arithmetic.binary(
-            "ge", *(code.convert("bitcast", v, "uint64") for v in (index, extent)), "uint64"
-        )
+        outside = code.op("icmp uge", *self._alike(index, extent))
         if self.mask:
             outside = self.arithmetic.binary("and", outside, self.mask, BOOL)
         with code.leaving_if(code.any(outside)):
@@ -187,7 +187,7 @@ class ExpressionEmitter:
         points = [
             dict(zip(self.axes, point, strict=True)) for point in itertools.product(*map(range, self.axes.values()))
         ]
-        return [sum(c * (p[a] if a in p else evaluate(a, p)) for a, c in form.terms.items()) for p in points]  # type: ignore[index]
+        return [sum(c * (p[a] if a in p else evaluate(a, p)) for a, c in form.terms.items()) for p in points]
 
     def _is_tabular(self, atoms: Sequence[Expr]) -> bool:
         """Whether each lane's values are known before the kernel runs."""

@@ -50,9 +50,12 @@ class StatementEmitter(ExpressionEmitter):
         code, status = self.code, abi.FIRST_CHECK + check
         swap = code.emit(f"cmpxchg {self.field('status')}, i64 0, i64 {status} monotonic monotonic", INDEX)
         first = code.emit(f"extractvalue {{i64, i1}} {swap.text}, 1", "bool")
-        code.branch(
-            first, lambda: [code.store(self.field(name), v) for name, v in (("index", index), ("extent", extent))]
-        )
+
+        def report() -> None:
+            code.store(self.field("index"), index)
+            code.store(self.field("extent"), extent)
+
+        code.branch(first, report)
         code.do(f"ret i32 {status}")
 
     def body(self, body: Body) -> None:
@@ -170,9 +173,8 @@ class StatementEmitter(ExpressionEmitter):
         )
 
         def threaded() -> None:
-            code.do(
-                f"call void {code.load(self.field('parallel_for'), 'ptr').text}({CONTEXT}, ptr @{name}.run, {closure}, {extent})"
-            )
+            pool = code.load(self.field("parallel_for"), "ptr")
+            code.do(f"call void {pool.text}({CONTEXT}, ptr @{name}.run, {closure}, {extent})")
 
         steps = _steps(loop, frozenset(self.values) - {s.var for s in walk((loop,)) if isinstance(s, For | Let)})
         worthwhile = self.expr(Const(True, "bool") if isinstance(steps, Const) else steps >= _LEAST_PARALLEL_STEPS)

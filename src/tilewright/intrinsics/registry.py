@@ -83,6 +83,6 @@ def _check_agreement(name: str, desc: PrimFunc, impl: PrimFunc) -> None:
                 got.astype(float), want.astype(float), tolerance, tolerance * reach**2 / 8, equal_nan=True
             ):
                 raise ScheduleError(
-                    f"the implementation of {name!r} does not compute what its description does: `{buffer.name}` differs",
+                    f"{name!r} does not compute what its description does: `{buffer.name}` differs",
                     impl.span,
                 )

@@ -23,6 +23,11 @@ BITS = {name: 8 * size for name, size in BYTES.items()}
 LIMITS = {BOOL: (0, 1)} | {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in SIGNED + UNSIGNED}
 
 
+def float_limits(dtype: str) -> Any:
+    """NumPy's `finfo`, for bfloat16 too."""
+    return ml_dtypes.finfo(NUMPY[dtype])  # type: ignore[no-untyped-call]
+
+
 def is_float(dtype: str) -> bool:
     return dtype in FLOATS
 

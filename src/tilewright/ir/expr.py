@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -19,6 +20,8 @@ from tilewright.ir.dtypes import BOOL, INDEX
 
 Operand: TypeAlias = "Expr | bool | int | float"
 _serials = itertools.count()
+DEFAULT_FLOAT = ContextVar("DEFAULT_FLOAT", default="float32")
+"""The type of floating-point arithmetic in which no operand has a floating-point type of its own."""
 
 
 def _operators(op: str) -> tuple[Callable[[Expr, Operand], Expr], Callable[[Expr, Operand], Expr]]:
@@ -199,7 +202,7 @@ def natural_type(value: Operand) -> str:
     """The type that a value has when nothing else decides it."""
     if isinstance(value, Expr):
         return value.dtype
-    return BOOL if isinstance(value, bool) else INDEX if isinstance(value, int) else "float32"
+    return BOOL if isinstance(value, bool) else INDEX if isinstance(value, int) else DEFAULT_FLOAT.get()
 
 
 def expression(value: object) -> Expr:
@@ -243,7 +246,7 @@ def common_type(a: Operand, b: Operand) -> str:
 
 def _operand_type(op: str, dtype: str) -> str:
     if op in scalars.FLOAT_ONLY:
-        return dtype if dtypes.is_float(dtype) else "float32"
+        return dtype if dtypes.is_float(dtype) else DEFAULT_FLOAT.get()
     if dtypes.is_float(dtype) and op in _INTEGER_ONLY | _BITWISE:
         raise ScriptError(f"`{op}` needs integer operands, got {dtype}")
     if dtype == BOOL and op not in _BITWISE and op not in ("min", "max", *scalars.COMPARISONS):

@@ -44,7 +44,9 @@ class _Interpreter:
                 return lambda: values[expr]
             case Load(buffer):
                 position = self.position(expr)
-                convert = float if dtypes.is_float(buffer.dtype) else bool if buffer.dtype == dtypes.BOOL else int
+                convert: Callable[[Any], Any] = (
+                    float if dtypes.is_float(buffer.dtype) else bool if buffer.dtype == dtypes.BOOL else int
+                )
                 return lambda: convert(values[buffer][position()])
             case Binary(op, a, b):
                 x, y, function = self.expr(a), self.expr(b), scalars.operation(op, a.dtype)

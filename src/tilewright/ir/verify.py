@@ -66,8 +66,9 @@ class _Verifier:
             self.require(stmt.extent.dtype == dtypes.INDEX and not loads(stmt.extent), "a bad extent", stmt)
             self.define(stmt.var, stmt)
         elif isinstance(stmt, Block):
-            for item in (stmt.name, *stmt.bindings):
-                self.define(item, stmt)
+            self.define(stmt.name, stmt)
+            for var in stmt.bindings:
+                self.define(var, stmt)
         for body in stmt.bodies:
             self.body(body)
         self.leave(count)

@@ -1,4 +1,4 @@
-"""Cuts long vectorized loops into registers' worth of lanes and a tail, with a vector of partial results for each reduction."""
+"""Cuts long vectorized loops into registers' worth of lanes and a tail. A reduction gets a vector of partial sums."""
 
 from __future__ import annotations
 

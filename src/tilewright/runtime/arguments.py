@@ -1,8 +1,9 @@
-"""The careful path of a call: names what is wrong with the arguments, or copies those that a kernel cannot use as is."""
+"""The careful path of a call: names what is wrong with the arguments, or copies those that need it."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import numbers
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,7 +42,7 @@ def _scalar(param: Var, value: Any) -> scalars.Number:
     if (
         dtypes.is_float(param.dtype)
         and isinstance(value, numbers.Real)
-        and (isinstance(value, float) or abs(value) < 2**1023)
+        and (isinstance(value, float) or abs(math.trunc(value)) < 2**1023)
     ):
         return float(scalars.fit(param.dtype)(float(value)))
     low, high = dtypes.LIMITS.get(param.dtype, (1, 0))
@@ -92,7 +93,8 @@ def checked(func: PrimFunc, arguments: Sequence[Any]) -> tuple[dict[Buffer | Var
             used = sorted(variables(*buffer.shape) & known.keys(), key=lambda var: var.serial)
             why = ", ".join(f"{v.name} = {known[v]}" + (f" from `{sources[v]}`" if v in sources else "") for v in used)
             raise ArgumentError(
-                f"parameter `{buffer.name}`: expected shape {shape}{f' ({why})' if why else ''}, got {values[buffer].shape}"
+                f"parameter `{buffer.name}`: expected shape {shape}{f' ({why})' if why else ''}, "
+                f"got {values[buffer].shape}"
             )
     return values, known
 
@@ -123,7 +125,8 @@ def _in_declared_layout(buffer: Buffer, array: NDArray[Any], known: dict[Var, An
     result[...] = array
     if result.tobytes() != array.astype(dtype).tobytes():
         raise ArgumentError(
-            f"parameter `{buffer.name}`: expected strides {tuple(steps)}, got {tuple(s // dtype.itemsize for s in array.strides)}"
+            f"parameter `{buffer.name}`: expected strides {tuple(steps)}, "
+            f"got {tuple(s // dtype.itemsize for s in array.strides)}"
         )
     return result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tilewright.analysis.accesses import Context, accesses, context_at, instances
+from tilewright.analysis.accesses import Access, Context, accesses, context_at, instances
 from tilewright.analysis.dependence import candidates, meets, runs_before
 from tilewright.analysis.linear import simplify
 from tilewright.analysis.regions import Range
@@ -118,6 +118,14 @@ def require_axes_in_range(block: Cursor[Block]) -> None:
         )
 
 
+def require_in_bounds(access: Access) -> None:
+    """A rewrite that replaces the buffer would lose the access's run-time check, so it must not need one."""
+    inside = all(
+        proves(access.context, in_range(i, n)) for i, n in zip(access.indices, access.buffer.shape, strict=True)
+    )
+    require(inside, f"`{access.element}` is checked at run time against its buffer's shape", access.stmt)
+
+
 def require_any_order(block: Cursor[Block]) -> None:
     """The block's instances must be independent, apart from the steps of a reduction whose init comes first."""
     stmt, depth = block.stmt, len(own_nest(block).loops)
@@ -142,7 +150,7 @@ def require_any_order(block: Cursor[Block]) -> None:
 
 
 def loops_over(block: Block, ranges: Mapping[Var, Range], context: Context, *, keep_units: bool = False) -> Stmt:
-    """New loops that run a block over the given ranges of its axes, and the whole of the others, clipped to its domain."""
+    """New loops that run a block over ranges of its axes (all of those not given), clipped to its domain."""
     headers, axes = [], []
     for position, axis in enumerate(block.axes):
         span = ranges.get(axis.var) or Range(ZERO, axis.extent)

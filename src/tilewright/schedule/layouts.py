@@ -11,7 +11,6 @@ from tilewright.analysis.intervals import MAX_SIZE, interval
 from tilewright.analysis.inverse import box_context, invert, is_image
 from tilewright.analysis.linear import simplify
 from tilewright.analysis.regions import span_of
-from tilewright.analysis.safety import in_range
 from tilewright.analysis.sets import proves
 from tilewright.errors import ScheduleError
 from tilewright.ir.cursor import Cursor, find, find_block
@@ -45,6 +44,7 @@ from tilewright.schedule.common import (
     plain_nest,
     require,
     require_any_order,
+    require_in_bounds,
 )
 
 
@@ -97,8 +97,7 @@ def transform_layout(
     found = accesses(func, {buffer})
     result = replace_buffer(func, buffer, new, index_map)
     for access in found:
-        inside = all(proves(access.context, in_range(i, n)) for i, n in zip(access.indices, buffer.shape, strict=True))
-        require(inside, f"`{access.element}` is checked at run time, against the present shape", access.stmt)
+        require_in_bounds(access)
     if pad_value is None:
         return result
     targets, solution, is_real = _preimage(extents, index_map.outputs, new.shape)
@@ -165,7 +164,7 @@ def transform_block_layout(block: Cursor[Block], index_map: IndexMap) -> PrimFun
 
 
 def _is_zero_beyond(term: Expr, var: Var) -> bool:
-    """Whether a term is zero where every padded operand on an axis is. 0 times infinity is not, so all factors count."""
+    """Whether a term is zero where every padded operand on an axis is. All factors count: 0 times inf is NaN."""
     if isinstance(term, Binary) and term.op == "mul":
         return _is_zero_beyond(term.a, var) and _is_zero_beyond(term.b, var)
     if isinstance(term, Unary) and term.op == "cast":

@@ -26,6 +26,7 @@ from tilewright.schedule.common import (
     require,
     require_any_order,
     require_axes_in_range,
+    require_in_bounds,
     require_in_scope,
     visible,
 )
@@ -246,7 +247,9 @@ def _without_block(func: PrimFunc, name: str, buffer: Buffer) -> PrimFunc:
 def compute_inline(block: Cursor[Block]) -> PrimFunc:
     stmt = block.stmt
     require(not stmt.init and not stmt.axes_of("reduce"), f"block `{stmt.name}` is a reduction", stmt)
-    store, _ = _pure_producer(block)
+    store, reads = _pure_producer(block)
+    for read in reads:
+        require_in_bounds(read)
     require_axes_in_range(block)
     alloc = find(block.func, store.buffer)
     assert alloc

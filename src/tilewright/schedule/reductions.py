@@ -34,7 +34,7 @@ def update_of(block: Block) -> Update:
     update = as_update(store)
     require(
         update and block.axes_of("reduce"),
-        f"block `{block.name}` is not a reduction: it must combine a term into its output with +, *, min, max, &, | or ^",
+        f"block `{block.name}` is not a reduction: it must update its output with +, *, min, max, &, | or ^",
         store,
     )
     assert update
@@ -169,7 +169,7 @@ def rfactor(loop: Cursor[For], factor_axis: int, name: Namer) -> tuple[PrimFunc,
     term = substitute(select(guard, term, neutral), renamed)
     first = Store(partial, element.indices, neutral if len(reducing) > 1 else term, span=stmt.span)
     bodies = ((combine(update, element, term, stmt),), (first,)) if len(reducing) > 1 else ((first,), ())
-    factored = Block(partial.name, (*kept, *axes.values()), *bodies, predicate, span=stmt.span)
+    factored = Block(partial.name, (*kept, *axes.values()), bodies[0], bodies[1], predicate, span=stmt.span)
 
     init = substitute_body(stmt.init, {axis.var: ZERO for axis in stmt.axes_of("reduce")})
     gather = replace(

@@ -1,4 +1,4 @@
-"""`Schedule`: the primitives under their public names. Each keeps the function's result, or raises and changes nothing."""
+"""The primitives under their public names. Each keeps the function's result, or raises and changes nothing."""
 
 from __future__ import annotations
 

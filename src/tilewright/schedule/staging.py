@@ -70,17 +70,9 @@ def cache_read(
         first -= 1
     run = [top.sibling(n) for n in range(first, last + 1) if buffer in siblings[n].loaded]
     if not consumers:
-        inner = [
-            each
-            for cursor in run
-            for each in (cursor, *blocks(cursor))
-            if isinstance(each.stmt, Block) and buffer in each.stmt.loaded
-        ]
-        consumers = [
-            each
-            for each in inner
-            if not any(o is not each and o.contains(each) for o in inner) and each.path >= top.path
-        ]  # type: ignore[misc]
+        readers = blocks(block.func, lambda stmt: buffer in stmt.loaded)
+        inner = [each for each in readers if each.path >= top.path and any(cursor.contains(each) for cursor in run)]
+        consumers = [each for each in inner if not any(o is not each and o.contains(each) for o in inner)]
     for consumer in consumers:
         served = buffer in consumer.stmt.loaded and any(cursor.contains(consumer) for cursor in run)
         require(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -46,6 +47,9 @@ class Instruction:
     @property
     def outputs(self) -> list[Any]:
         return self.result if isinstance(self.result, list) else [] if self.result is None else [self.result]
+
+
+_PREFIXES: dict[type, str] = {BlockHandle: "b", LoopHandle: "l"}
 
 
 def identity(value: object) -> object:
@@ -132,7 +136,7 @@ class Trace:
     def as_json(self, remove_postproc: bool = False) -> dict[str, Any]:
         """A dictionary for `json.dump`."""
         names: dict[object, str] = {}
-        steps, count = [], 0
+        steps, numbers = [], itertools.count()
         for inst in self._kept(remove_postproc):
             keywords = {**inst.keywords, **({} if inst.decision is None else {"decision": inst.decision})}
             step = {
@@ -141,10 +145,8 @@ class Trace:
                 "kwargs": {k: _encode(v, names) for k, v in keywords.items()},
             }
             labels = []
-            for count, output in enumerate(inst.outputs, count + 1):  # noqa: B020
-                labels.append(
-                    f"{'b' if isinstance(output, BlockHandle) else 'l' if isinstance(output, LoopHandle) else 'v'}{count - 1}"
-                )
+            for output in inst.outputs:
+                labels.append(f"{_PREFIXES.get(type(output), 'v')}{next(numbers)}")
                 names[identity(output)] = labels[-1]
             steps.append(step | {"result": labels if isinstance(inst.result, list) else next(iter(labels), None)})
         return {"version": FORMAT_VERSION, "steps": steps}

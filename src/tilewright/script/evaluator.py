@@ -47,7 +47,7 @@ BUILTINS: dict[str, Any] = {
     "min": _either(min, language.chain("min")),
     "max": _either(max, language.chain("max")),
     "abs": abs,
-    "float": _either(float, language.ScalarType("float32")),
+    "float": _either(float, lambda value: expr.cast(value, expr.common_type(value, 0.0))),
     "int": _either(int, language.ScalarType("int64")),
     "len": lambda value: value.shape[0] if isinstance(value, Buffer | View) else len(value),
 }
@@ -97,7 +97,7 @@ def arithmetic(op: ast.operator, a: Any, b: Any) -> Any:
     if type(op) not in _ARITHMETIC:
         raise ScriptError("this operator is not in the kernel language")
     if isinstance(op, ast.Add) and isinstance(a, tuple | str) and type(a) is type(b) and len(a) + len(b) < 1024:
-        return a + b
+        return operator.add(a, b)
     for operand in (a, b):
         if not isinstance(operand, Expr | int | float):
             raise ScriptError(f"expected a number or an expression, got {describe(operand)}")
@@ -208,13 +208,17 @@ class Evaluator:
         terms = []
         for node in nodes:
             if isinstance(value := self(node), Expr):
+                if value.dtype != "bool":
+                    raise ScriptError(
+                        f"`and` and `or` take conditions, but `{value}` is {value.dtype}", hint="Compare it with 0."
+                    )
                 terms.append(value)
             elif self.constant_truth(value) != is_and:
                 return not is_and
         return language.logical("and" if is_and else "or")(*terms) if terms else is_and
 
     def _compare(self, sides: list[Any], ops: list[ast.cmpop]) -> Any:
-        results = []
+        results: list[Any] = []
         for a, op, b in zip(sides, ops, sides[1:], strict=False):
             symbolic = isinstance(a, Expr) or isinstance(b, Expr)
             if isinstance(op, ast.Is | ast.IsNot):

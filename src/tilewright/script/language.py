@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
-
 from tilewright.errors import ScriptError
 from tilewright.ir import dtypes, expr
 from tilewright.ir.expr import Expr, Var
@@ -205,7 +203,7 @@ def isnan(x: Any) -> Expr:
 
 def max_value(dtype: Any) -> Expr:
     name = dtypes.named(dtype)
-    return expr.const(dtypes.LIMITS[name][1] if name in dtypes.LIMITS else float(ml_dtypes.finfo(name).max), name)
+    return expr.const(dtypes.LIMITS[name][1] if name in dtypes.LIMITS else float(dtypes.float_limits(name).max), name)
 
 
 def min_value(dtype: Any) -> Expr:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,7 @@ def parse_function(node: ast.FunctionDef, source: Source, captured: Mapping[str,
     widened: dict[ast.AST, str] = {}
     while True:
         try:
-            return _Parser(source, Evaluator(captured, trusted=trusted), widened).function(node)
+            return copy_context().run(_Parser(source, Evaluator(captured, trusted=trusted), widened).function, node)
         except _Widened:
             continue
 
@@ -111,6 +112,8 @@ class _Parser:
             later.append(later[-1] | _assigned_below(node) if hasattr(node, "body") else later[-1])
         for node in nodes:
             self.reassigned = later.pop()
+            if any(param.dtype == "float64" for param in self.declarations.parameters.values()):
+                expr.DEFAULT_FLOAT.set("float64")
             with self.at(node):
                 self.statement(node)
         self.reassigned = outer
@@ -174,14 +177,18 @@ class _Parser:
     def store(self, element: Load, value: Any) -> None:
         self.out.append(Store(element.buffer, element.indices, self.value(value, element.dtype), span=self.span))
 
+    def held(self, value: Any) -> Any:
+        """A value, or a tuple of them, with memory read now and not where it is later used."""
+        if isinstance(value, tuple):
+            return tuple(map(self.held, value))
+        return self.let("held", value) if isinstance(value, Expr) and loads(value) else value
+
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Tuple | ast.List):
             values = value if isinstance(value, tuple) else (value,)
             if len(values) != len(target.elts):
                 raise ScriptError(f"cannot assign {len(values)} values to {len(target.elts)} names")
-            # Read every value before storing any, as Python does.
-            held = [self.let("held", v) if isinstance(v, Expr) and loads(v) else v for v in values]
-            for element, item in zip(target.elts, held, strict=True):
+            for element, item in zip(target.elts, self.held(values), strict=True):
                 self.assign(element, item)
         elif not isinstance(target, ast.Name):
             if not isinstance(element := self.evaluate(target), Load):
@@ -192,6 +199,11 @@ class _Parser:
             if cell.definition is not None and wider != cell.buffer.dtype:
                 self.widened[cell.definition] = wider
                 raise _Widened
+            if dtypes.is_float(wider) and not dtypes.is_float(cell.buffer.dtype):
+                raise ScriptError(
+                    f"`{target.id}` is {cell.buffer.dtype}, but is assigned a float",
+                    hint="Convert one of them with T.cast.",
+                )
             self.store(cell.buffer[()], value)
         else:
             self.bind(target, value)
@@ -218,6 +230,8 @@ class _Parser:
             value = Cell(buffer, None if typed else target)
         elif isinstance(value, Expr) and not self.declarations.is_size(value, top_level=self.depth == 0):
             value = self.let(name, self.value(value))
+        elif isinstance(value, tuple):
+            value = self.held(value)
         names[name] = value
 
     def bound(self, value: Any) -> Expr:

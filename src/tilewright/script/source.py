@@ -51,7 +51,9 @@ def _definitions(file: str, text: str) -> dict[int, ast.FunctionDef]:
     """A file's function definitions, by the line on which each starts."""
     nodes = ast.walk(_tree(Source(file, text.split("\n")), text))
     return {
-        min(n.lineno for n in (node, *node.decorator_list)): node for node in nodes if isinstance(node, ast.FunctionDef)
+        min([node.lineno, *(each.lineno for each in node.decorator_list)]): node
+        for node in nodes
+        if isinstance(node, ast.FunctionDef)
     }
 
 
@@ -73,7 +75,7 @@ def _captured(function: FunctionType) -> dict[str, Any]:
 @overload
 def prim_func(function: Callable[..., Any]) -> PrimFunc: ...
 @overload
-def prim_func(**options: bool) -> Callable[[Callable[..., Any]], PrimFunc]: ...
+def prim_func(function: None = None, **options: bool) -> Callable[[Callable[..., Any]], PrimFunc]: ...
 def prim_func(function: Callable[..., Any] | None = None, **options: bool) -> Any:
     """Read a Python function as a kernel. TVM's options (`s_tir`, `private`, `check_well_formed`) have no effect."""
     if function is None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -203,12 +202,14 @@ class Reference:
                 wanted = want[at] if mask[at] else "a number"
                 return Verdict(
                     False,
-                    f"{buffer.name}{list(at)} is {got[at]}, expected {wanted}; {wrong.sum():,} of {got.size:,} elements differ",
+                    f"{buffer.name}{list(at)} is {got[at]}, expected {wanted}; "
+                    f"{wrong.sum():,} of {got.size:,} elements differ",
                 )
             worst, count = max(worst, error), count + int(mask.sum())
         return Verdict(
             True,
-            f"{count:,} {'sampled ' * bool(strides)}outputs match the unscheduled function (largest error {worst:.1e} of their scale)",
+            f"{count:,} {'sampled ' * bool(strides)}outputs match the unscheduled function "
+            f"(largest error {worst:.1e} of their scale)",
         )
 
     def _tolerance(self, buffer: Buffer) -> float:
@@ -219,7 +220,7 @@ class Reference:
             math.prod(evaluate(a.extent, self._known) for a in axes if variables(a.extent) <= self._known.keys())
             for axes in reductions
         ]
-        epsilon = max((float(ml_dtypes.finfo(dtypes.NUMPY[dtype]).eps) for dtype in stored), default=0.0)
+        epsilon = max((float(dtypes.float_limits(dtype).eps) for dtype in stored), default=0.0)
         return min(epsilon * (32 + 16 * math.sqrt(max([1, *lengths]))), 0.05 if buffer.dtype in dtypes.HALVES else 0.02)
 
 
