@@ -36,17 +36,18 @@ def function(kernel: Kernel) -> Callable[..., Any]:
         raise ArgumentError(f"expected a kernel from tw.jit or tw.compile, got {type(kernel).__name__}")
     if not kernel.func.outputs:
         raise ArgumentError(f"`{kernel.func.name}` writes no buffer, so it has nothing to return")
-    name = target_name(kernel)
+    target_name(kernel)  # a kernel that cannot run here is refused now
 
     def call(*arguments: Any, out_shape: Shape | Sequence[Shape] | None = None) -> Any:
-        results = _call(kernel.func, name, arguments, out_shape)
-        return results[0] if len(results) == 1 else tuple(results)
+        return call_kernel(kernel, arguments, out_shape)
 
     call.__name__ = call.__qualname__ = kernel.func.name
     return call
 
 
-def _call(func: PrimFunc, name: str, arguments: Sequence[Any], out_shape: Any) -> Sequence[Any]:
+def call_kernel(kernel: Kernel, arguments: Sequence[Any], out_shape: Any, *, overwrites: bool = False) -> Any:
+    """`overwrites` vouches that the kernel needs no first values for its outputs, which saves proving it."""
+    func = kernel.func
     inputs = [param for param in func.params if param not in func.outputs]
     if len(arguments) not in (len(inputs), len(func.params)):
         raise ArgumentError(
@@ -63,12 +64,12 @@ def _call(func: PrimFunc, name: str, arguments: Sequence[Any], out_shape: Any) -
     operands = [_scalar(p, given[p], values[p]) if isinstance(p, Var) else given[p] for p in inputs]
     aliases = {}
     for number, (buffer, kind) in enumerate(zip(func.outputs, types, strict=True)):
-        if buffer in given or not _is_overwritten(func, buffer):
+        if buffer in given or not (overwrites or _is_overwritten(func, buffer)):
             aliases[len(operands)] = number
             operands.append(given[buffer] if buffer in given else jnp.zeros(kind.shape, kind.dtype))
-    call = jax.ffi.ffi_call(name, types, vmap_method="sequential", input_output_aliases=aliases)
-    results: Sequence[Any] = call(*operands)
-    return results
+    call = jax.ffi.ffi_call(target_name(kernel), types, vmap_method="sequential", input_output_aliases=aliases)
+    results = call(*operands)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _enabled(buffer: Buffer) -> Any:
