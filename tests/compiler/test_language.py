@@ -55,7 +55,7 @@ def test_both_spellings_are_one_function_for_every_size(how, rows):
 
 
 def test_a_difference_is_pointed_at():
-    with pytest.raises(AssertionError, match=r"(?s)T.float32\(1.0\).*T.float32\(2.0\).*<text>:8"):
+    with pytest.raises(AssertionError, match=r"(?s)T.float32\(1.0\).*T.float32\(2.0\).*<text>:9"):
         assert_structural_equal(matmul(2, 2, 2, start=1), matmul(2, 2, 2, start=2))
 
 

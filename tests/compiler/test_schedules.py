@@ -65,7 +65,10 @@ def test_a_malformed_trace_is_refused(trace, message):
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda s, i, j, k: s.parallel(k), r"(?s)parallel\(loop `r`\).*all update `temp\[vi, vj\]`.*<text>:9.*rfactor"),
+        (
+            lambda s, i, j, k: s.parallel(k),
+            r"(?s)parallel\(loop `r`\).*all update `temp\[vi, vj\]`.*<text>:10.*rfactor",
+        ),
         (lambda s, i, j, k: s.split(i, [2, 2]), "multiply to 4"),
         (lambda s, i, j, k: s.split(i, [None, 0]), "positive"),
         (lambda s, i, j, k: s.split(i, [None, 4], disable_predication=True), "may not divide"),
@@ -196,3 +199,28 @@ def test_rfactor_keeps_an_init_ahead_of_the_terms_that_read_it():
     """)
     with pytest.raises(tw.ScheduleError, match="init writes what its terms read"):
         sch.rfactor(sch.get_loops("S")[0], 0)
+
+
+@pytest.mark.parametrize("moved", ["B", "C"])
+def test_blockized_blocks_move(moved):
+    sch = schedule("""
+    def f(A: T.Buffer((8, 8)), C: T.Buffer((8, 8))):
+        B = T.alloc_buffer((8, 8))
+        for i, j in T.grid(8, 8): B[i, j] = A[i, j] * 2
+        for i, j in T.grid(8, 8): C[i, j] = B[i, j] + 1
+    """)
+    rows = {name: sch.split(sch.get_loops(name)[0], [None, 4]) for name in "BC"}
+    move, other = (sch.compute_at, "C") if moved == "B" else (sch.reverse_compute_at, "B")
+    move(sch.blockize(rows[moved][1]), rows[other][0])
+    assert sch.func.script().count("\n    for ") == 1
+    check(sch, small(8, 8), junk(8, 8), expected=small(8, 8) * 2 + 1)
+
+
+def test_inlining_cannot_explode():
+    lines = [
+        f"X{n} = T.alloc_buffer((2,))\n for i in range(2): X{n}[i] = X{n - 1}[i] * X{n - 1}[i]" for n in range(1, 40)
+    ]
+    sch = schedule("\n ".join(["def f(X0: T.Buffer((2,))):", *lines]))
+    with pytest.raises(tw.ScheduleError, match="the limit is 2,000"):
+        for n in range(1, 39):
+            sch.compute_inline(f"X{n}")

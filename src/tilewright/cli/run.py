@@ -55,11 +55,11 @@ def command(
     program = load_program(source)
     func = program.initial if isinstance(program, Schedule) else program
     arguments = parse_arguments(func, inputs, sizes, seed)
-    start = time.perf_counter()
+    threads, start = thread_count(), time.perf_counter()
     kernel = (compile if isinstance(program, Schedule) else jit)(program, target)
     compile_seconds = time.perf_counter() - start
     verdict = Reference(func, arguments).check(kernel, rtol, atol)
-    report = {"version": 1, "kernel": func.name, "target": kernel.target.name, "threads": thread_count()}
+    report = {"version": 1, "kernel": func.name, "target": kernel.target.name, "threads": threads}
     report |= {"compile_seconds": compile_seconds, "correct": verdict.ok, "check": verdict.message}
     lines = [
         kernel.explain(),
@@ -72,10 +72,11 @@ def command(
         rate = roofline(func, arguments, timing.median)
         report |= {"seconds": timing.median, "spread": timing.spread, **vars(rate)}
         lines.append(
-            f"time      {_duration(timing.median)} ± {timing.spread:.0%} on {thread_count()} thread{'s' * (thread_count() > 1)}"
+            f"time      {_duration(timing.median)} ± {timing.spread:.0%} on {threads} thread{'s' * (threads > 1)}"
         )
         lines.append(
-            f"speed     {rate.achieved:.1f} {rate.unit}, {rate.share:.0%} of this machine's measured ceiling ({rate.ceiling:.1f} {rate.unit})"
+            f"speed     {rate.achieved:.1f} {rate.unit}, {rate.share:.0%} "
+            f"of this machine's measured ceiling ({rate.ceiling:.1f} {rate.unit})"
         )
     print(json.dumps(report, indent=2) if as_json else printable("\n".join(lines)))
     if not verdict.ok:

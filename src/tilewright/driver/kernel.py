@@ -76,6 +76,12 @@ class Kernel:
         if failure or keywords:
             self._runnable().recover(failure, arguments, keywords)
 
+    def __getitem__(self, name: str) -> Kernel:
+        """TVM's `built["main"]`."""
+        if name not in ("main", self.func.name):
+            raise ArgumentError(f"this kernel is `{self.func.name}`, not {name!r}")
+        return self
+
     def _runnable(self) -> Launcher:
         if self._launcher is None:
             raise TargetError(

@@ -107,7 +107,7 @@ def cpu_target(target: str | CpuTarget = "cpu") -> CpuTarget:
     """The CPU that "cpu", "llvm" or "cpu:<LLVM name>" stands for."""
     if isinstance(target, CpuTarget):
         return target
-    kind, _, name = str(target).partition(":")
+    kind, _, name = str(target).replace(" -mcpu=", ":").partition(":")
     if kind not in ("cpu", "llvm"):
         raise TargetError(f'unknown target {target!r}; expected "cpu" or "cpu:<LLVM cpu name>"')
     host = host_cpu()

@@ -15,6 +15,7 @@ from tilewright.ir.reduction import spell_out_inits
 from tilewright.ir.stmt import Alloc, Block, Body, For, If, Let, PrimFunc, Stmt, Store
 
 Thunk = Callable[[], Any]
+_CONVERSIONS: dict[str, Callable[[str, str], Any]] = {"cast": scalars.cast, "reinterpret": scalars.reinterpret}
 
 
 def poison(dtype: str) -> scalars.Number:
@@ -54,7 +55,7 @@ class _Interpreter:
                     return (lambda: x() and y()) if op == "and" else (lambda: x() or y())
                 return lambda: function(x(), y())
             case Unary(op, a, dtype):
-                conversion = {"cast": scalars.cast, "reinterpret": scalars.reinterpret}.get(op)
+                conversion = _CONVERSIONS.get(op)
                 x, function = self.expr(a), conversion(a.dtype, dtype) if conversion else scalars.operation(op, dtype)
                 return lambda: function(x())
             case Select(condition, a, b):

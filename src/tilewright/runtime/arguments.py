@@ -42,7 +42,7 @@ def _scalar(param: Var, value: Any) -> scalars.Number:
     if (
         dtypes.is_float(param.dtype)
         and isinstance(value, numbers.Real)
-        and (isinstance(value, float) or abs(math.trunc(value)) < 2**1023)
+        and (isinstance(value, float) or abs(operator.index(math.trunc(value))) < 2**1023)
     ):
         return float(scalars.fit(param.dtype)(float(value)))
     low, high = dtypes.LIMITS.get(param.dtype, (1, 0))

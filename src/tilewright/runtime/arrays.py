@@ -31,6 +31,8 @@ class _Exported:
         if tensor.dtype not in _TYPES:
             raise ArgumentError(f"parameter `{name}`: got an array whose element type kernels do not have")
         self.dtype = _TYPES[tensor.dtype]
+        if not tensor.data and all(tensor.shape[axis] for axis in range(tensor.ndim)):
+            raise ArgumentError(f"parameter `{name}`: expected an array with memory behind it, got one without")
         width = self.dtype.itemsize
         self.__array_interface__ = {
             "version": 3,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.accesses import Access, accesses, context_at, instances
@@ -9,14 +11,15 @@ from tilewright.analysis.allocation import place_all
 from tilewright.analysis.dependence import Dependence, candidates, is_injective, is_subset, meets, runs_before
 from tilewright.analysis.inverse import invert, is_image
 from tilewright.analysis.linear import simplify
-from tilewright.analysis.regions import Range, span_of
+from tilewright.analysis.regions import Range, bounds, span_of
 from tilewright.analysis.sets import Query, both, either, proves, same
 from tilewright.errors import ScheduleError
+from tilewright.ir import rewrite
 from tilewright.ir.cursor import Cursor, find, find_block, find_loop
 from tilewright.ir.expr import TRUE, Buffer, Expr, Load, Var, all_of, conjuncts
 from tilewright.ir.reduction import as_update, may_be_empty, reduction_loops, spell_out_init
 from tilewright.ir.rewrite import map_body, map_expr, substitute, with_exprs
-from tilewright.ir.stmt import Block, For, PrimFunc, Stmt, Store, loads, variables, walk
+from tilewright.ir.stmt import Block, For, PrimFunc, Stmt, Store, loads, subexpressions, variables, walk
 from tilewright.schedule.common import (
     extents_of,
     init_value,
@@ -30,6 +33,8 @@ from tilewright.schedule.common import (
     require_in_scope,
     visible,
 )
+
+_LARGEST_INLINED = 2000
 
 
 def _require_same_order(old: Cursor[Block], new: Cursor[Block], buffers: frozenset[Buffer], shared: int) -> None:
@@ -77,7 +82,7 @@ def _runs_once_each(old: Cursor[Block], new: Cursor[Block]) -> None:
         once,
         f"block `{stmt.name}` would run more than once for an element",
         stmt,
-        "Choose a loop outside the reduction loops.",
+        "Choose a loop whose iterations each finish a box of elements of their own.",
     )
     complete = _runs_within(old, new, shared) and _runs_within(new, old, shared)
     require(complete, f"block `{stmt.name}` might not cover the same elements there", stmt)
@@ -161,9 +166,51 @@ def _solve(block: Block, store: Store, element: tuple[Expr, ...]) -> dict[Var, E
     return solution or {}
 
 
+def _strided_ranges(block: Block, others: Sequence[Access], depth: int, *, writes: bool) -> dict[Var, Range]:
+    """The ranges of the axes at which a block's own accesses meet the others, where an axis steps through a dimension.
+
+    This sees through the loops inside a block. It is a guess, for `checked_move` to prove.
+    """
+    body = rewrite.nest([For(axis.var, axis.extent, ()) for axis in block.axes], block.body)
+    extents, ranges = extents_of(block.axes), dict[Var, Range]()
+    for own in accesses(PrimFunc("", (), body)):
+        met = [other for other in others if other.buffer is own.buffer and own.is_write == writes]
+        for dimension, index in enumerate(own.indices if met else ()):
+            ends = bounds(index, own.context, len(extents))
+            for var, step in ends[0].terms.items() if ends and len(ends[0].terms) == 1 else ():
+                if isinstance(var, Var) and var in extents and step > 0 and ends:
+                    points = [(each.context, (each.indices[dimension] - ends[0].constant) // step) for each in met]
+                    ranges.setdefault(var, span_of(points, depth, extents[var]))
+    return ranges
+
+
 def compute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool, index: int) -> PrimFunc:
-    stmt, depth, level = block.stmt, len(loop.loops) + 1, len(loop.path)
+    """A pure producer can be recomputed wherever it is needed. Any other block can only be moved."""
     _require_same_scope(block, loop)
+    try:
+        return _recompute_at(block, loop, keep_units, index)
+    except ScheduleError as refusal:
+        stmt, depth = block.stmt, len(loop.loops) + 1
+        users = [each for each in accesses(loop, stmt.stored) if not each.is_under(block)]
+        if not users:
+            raise
+        ranges = _strided_ranges(stmt, users, depth, writes=True)
+        moved = loops_over(stmt, ranges, context_at(loop).inside(loop.stmt), keep_units=keep_units)
+        first = min(each.path[len(loop.path)][1] for each in users)
+        try:
+            return _settled(block, _move(block, loop, moved, first if index == -1 else 0, first, index))
+        except ScheduleError:
+            raise refusal from None
+
+
+def _settled(block: Cursor[Block], func: PrimFunc) -> PrimFunc:
+    func = checked_move(block, func)
+    require_in_scope(own_nest(find_block(func, block.stmt.name)))
+    return place_all(func, block.stmt.buffers)
+
+
+def _recompute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool, index: int) -> PrimFunc:
+    stmt, depth, level = block.stmt, len(loop.loops) + 1, len(loop.path)
     store, reads = _pure_producer(block)
     require(reads, f"nothing reads `{store.buffer.name}`", stmt)
     for read in reads:
@@ -225,6 +272,7 @@ def reverse_compute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool
             for var, extent in extents.items():
                 span = span_of([(context, (found or {})[var]) for context, found in solutions], depth, extent)
                 ranges[var] = span if var not in ranges or ranges[var].extent == extent else ranges[var]
+    ranges = ranges or _strided_ranges(stmt, writes, depth, writes=False)
     nest = loops_over(stmt, ranges, context_at(loop).inside(loop.stmt), keep_units=keep_units)
     low = max(write.path[level][1] for write in writes) + 1
     later = (
@@ -232,9 +280,7 @@ def reverse_compute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool
         for n, each in enumerate(loop.stmt.body)
         if n >= low and stmt.name not in each.keys and each.loaded & stmt.stored
     )
-    func = checked_move(block, _move(block, loop, nest, low, next(later, len(loop.stmt.body)), index))
-    require_in_scope(own_nest(find_block(func, stmt.name)))
-    return place_all(func, stmt.buffers)
+    return _settled(block, _move(block, loop, nest, low, next(later, len(loop.stmt.body)), index))
 
 
 def _without_block(func: PrimFunc, name: str, buffer: Buffer) -> PrimFunc:
@@ -248,6 +294,7 @@ def compute_inline(block: Cursor[Block]) -> PrimFunc:
     stmt = block.stmt
     require(not stmt.init and not stmt.axes_of("reduce"), f"block `{stmt.name}` is a reduction", stmt)
     store, reads = _pure_producer(block)
+    _require_modest(store.value, max(Counter(read.stmt for read in reads).values(), default=0), stmt)
     for read in reads:
         require_in_bounds(read)
     require_axes_in_range(block)
@@ -286,6 +333,13 @@ def compute_inline(block: Cursor[Block]) -> PrimFunc:
 
 def _may_overwrite(pair: Dependence, depth: int) -> bool:
     return meets(pair, depth, lambda a, b: runs_before(pair.first, a, pair.second, b))
+
+
+def _require_modest(value: Expr, uses: int, at: Stmt) -> None:
+    size = uses * sum(1 for _ in subexpressions(value))
+    require(
+        size <= _LARGEST_INLINED, f"inlining would write {size:,} operations; the limit is {_LARGEST_INLINED:,}", at
+    )
 
 
 def element_read(consumer: Block, buffer: Buffer) -> Load:
@@ -351,6 +405,7 @@ def reverse_compute_inline(block: Cursor[Block]) -> PrimFunc:
     made, reads = _pure_producer(producer)
     for read in reads:
         require(read.is_under(block), f"block `{read.block_name}` also reads `{made.buffer.name}`", read.stmt)
+    _require_modest(made.value, len(reads), stmt)
     require_any_order(producer)
     func = follow(producer, block)
     moved, element = find_block(func, stmt.name), element_read(stmt, made.buffer)
