@@ -1,0 +1,152 @@
+"""`linear` and `matmul`."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from tilewright.driver.kernel import Kernel
+from tilewright.errors import ArgumentError
+from tilewright.hardware import cpu_target, thread_count
+from tilewright.ir import dtypes
+from tilewright.ops.blocked import blocked_kernel, task_shape
+from tilewright.ops.formulas import ACTIVATIONS
+from tilewright.ops.launch import PLANS_KEPT, Array, Launch, Shape, array, is_transposed, mismatch, run, type_name
+from tilewright.ops.packing import PackedWeight
+from tilewright.ops.product import Product
+from tilewright.ops.thin import FEW_ROWS, thin_kernel
+
+
+def _kernel(product: Product, batch: int, m: int, n: int, k: int) -> tuple[Kernel, tuple[int, ...]]:
+    """The kernel for these sizes, and its scalars. All three are compiled at once, so that no later size waits."""
+    cpu = cpu_target("cpu")
+    one, few = (thin_kernel(product, cpu, one_row=one_row) for one_row in (True, False))
+    many = blocked_kernel(product, cpu)
+    if m <= FEW_ROWS or not k:
+        return one if m == 1 else few, ()
+    return many, task_shape(product, cpu, thread_count(), batch, m, n, k)
+
+
+@lru_cache(PLANS_KEPT)
+def plan_linear(
+    x: tuple[Shape, object],
+    weight: tuple[Shape, object],
+    bias: tuple[Shape, object] | None = None,
+    activation: str | None = None,
+    residual: tuple[Shape, object] | None = None,
+    packed: bool = False,
+    x_transposed: bool = False,
+    weight_transposed: bool = False,
+) -> Launch:
+    """Each array is given as (shape, dtype). The inputs are x, the weight or its panels and scale, bias, residual."""
+    dtype = type_name("linear", "x", x[1])
+    stored = type_name("linear", "weight", weight[1], dtypes.ALL)
+    if len(weight[0]) != 2 or not x[0] or x[0][-1] != weight[0][1]:
+        raise mismatch("linear", "shape", "expected [..., in] and [out, in]", x=x[0], weight=weight[0])
+    if (dtype == "float64") != (stored == "float64") if packed else dtype != stored:
+        rule = "float64 goes only with float64" if packed else "they must be equal, unless the weight is packed"
+        raise mismatch("linear", "dtype", rule, x=dtype, weight=stored)
+    (n, k), m, shape = weight[0], math.prod(x[0][:-1]), (*x[0][:-1], weight[0][0])
+    if bias and bias[0] != (n,):
+        raise mismatch("linear", "shape", "expected [out] and [out, in]", bias=bias[0], weight=weight[0])
+    if residual and residual[0] != shape:
+        raise mismatch("linear", "shape", "they must be equal", residual=residual[0], result=shape)
+    for name, given in (("bias", bias), ("residual", residual)):
+        if given and (found := type_name("linear", name, given[1], dtypes.ALL)) != dtype:
+            raise mismatch("linear", "dtype", "they must be equal", x=dtype, **{name: found})
+    product = Product(
+        dtype,
+        stored,
+        "panels" if packed else "nk",
+        x_transposed=x_transposed and len(shape) == 2,
+        weight_transposed=weight_transposed,
+        bias=bias is not None,
+        activation=activation,
+        residual=residual is not None,
+    )
+    kernel, scalars = _kernel(product, 1, m, n, k)
+    if len(shape) == 2:
+        return Launch(kernel, shape, dtype, scalars)
+    views = [(0, None, (m, k))] + [(2 + product.is_scaled + product.bias, None, (m, n))] * product.residual
+    return Launch(kernel, shape, dtype, scalars, tuple(views), (m, n))
+
+
+def linear(
+    x: Array,
+    weight: Array | PackedWeight,
+    bias: Array | None = None,
+    *,
+    activation: str | None = None,
+    residual: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`activation(x @ weight.T + bias) + residual`, for `x` of [..., in] and a weight of [out, in], packed or not.
+
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu".
+    """
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        known = ", ".join(filter(None, ACTIVATIONS))
+        raise ArgumentError(f"linear: unknown activation {activation!r:.40}; expected one of {known}")
+    x = array("x", x)
+    if packed := type(weight) is PackedWeight:
+        inputs = [x, weight.panels] if weight.scale is None else [x, weight.panels, weight.scale]
+    else:
+        inputs = [x, weight := array("weight", weight)]
+    if bias is not None:
+        inputs.append(bias := array("bias", bias))
+    if residual is not None:
+        inputs.append(residual := array("residual", residual))
+    launch = plan_linear(
+        (x.shape, x.dtype),
+        (weight.shape, weight.dtype),
+        None if bias is None else (bias.shape, bias.dtype),
+        activation,
+        None if residual is None else (residual.shape, residual.dtype),
+        packed,
+        is_transposed(x),
+        not packed and is_transposed(weight),
+    )
+    return run("linear", launch, inputs, out)
+
+
+@lru_cache(PLANS_KEPT)
+def plan_matmul(
+    a: tuple[Shape, object], b: tuple[Shape, object], a_transposed: bool = False, b_transposed: bool = False
+) -> Launch:
+    """Each array is given as (shape, dtype)."""
+    dtype, other = (type_name("matmul", name, each[1], (*dtypes.FLOATS, "int8")) for name, each in (("a", a), ("b", b)))
+    if dtype != other:
+        raise mismatch("matmul", "dtype", "they must be equal", a=dtype, b=other)
+    left, right = tuple(a[0]), tuple(b[0])
+    if not left or not right or left[-1] != right[-2:][0]:
+        raise mismatch("matmul", "shape", "expected [..., m, k] and [..., k, n]", a=left, b=right)
+    try:
+        leading = np.broadcast_shapes(left[:-2], right[:-2])
+    except ValueError:
+        raise mismatch("matmul", "shape", "their leading axes do not broadcast", a=left, b=right) from None
+    rows, columns, k = left[-2:-1], right[1:][-1:], left[-1]
+    shape, batch, m, n = (*leading, *rows, *columns), math.prod(leading), math.prod(rows), math.prod(columns)
+    seen: tuple[Shape, Shape, Shape]
+    if batched := len(right) > 2:
+        seen = (batch, m, k), (batch, k, n), (batch, m, n)
+    else:
+        batch, m, a_transposed = 1, batch * m, a_transposed and len(left) == 2
+        seen = (m, k), (k, n), (m, n)
+    # A single column is a vector along the depth, whichever way it is described.
+    product = Product(dtype, dtype, "kn", a_transposed, b_transposed or not columns, batched)
+    views = tuple(
+        (position, (*leading, *own[-2:]) if batched and own[:-2] != leading else None, seen[position])
+        for position, own in enumerate((left, right))
+        if own != seen[position]
+    )
+    kernel, scalars = _kernel(product, batch, m, n, k)
+    return Launch(kernel, shape, product.result, scalars, views, None if shape == seen[2] else seen[2])
+
+
+def matmul(a: Array, b: Array, *, out: Array | None = None) -> Array:
+    """`a @ b`, batched and broadcast as in NumPy. Half precision is summed in float32; int8 gives exact int32."""
+    a, b = array("a", a), array("b", b)
+    launch = plan_matmul((a.shape, a.dtype), (b.shape, b.dtype), is_transposed(a), is_transposed(b))
+    return run("matmul", launch, [a, b], out)

@@ -1,0 +1,33 @@
+"""Expressions that several kernels use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from tilewright import script as T
+from tilewright.codegen.coefficients import EXP
+
+# Adding it rounds a float32 to a whole number, and leaves that number's biased exponent in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+
+ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda x: x,
+    "relu": lambda x: T.max(x, 0.0),
+    "gelu": lambda x: x * (T.erf(x * math.sqrt(0.5)) * 0.5 + 0.5),
+    "gelu_tanh": lambda x: x * T.sigmoid(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi)),
+    "silu": lambda x: x * T.sigmoid(x),
+}
+
+
+def decay(x: Any) -> Any:
+    """exp(x) for x <= 0, in two thirds of `T.exp`'s instructions. In float32 it gives 0 for what is below 1e-38."""
+    if x.dtype != "float32":
+        return T.exp(x)
+    x = T.max(x, -127 * math.log(2))
+    rounded = x * (1 / math.log(2)) + _ROUNDER
+    rest = x + (rounded - _ROUNDER) * -math.log(2)
+    power = T.reinterpret("float32", T.reinterpret("int32", rounded) << 23)
+    return reduce(lambda total, coefficient: total * rest + coefficient, (*EXP["float32"], 1.0, 1.0)) * power

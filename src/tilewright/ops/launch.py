@@ -1,0 +1,129 @@
+"""What all operators share: a planned call of one kernel, and running it on NumPy or PyTorch arrays.
+
+Each operator has a cached `plan_*` function from shapes and element types to a `Launch`. The integrations use those.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright import script
+from tilewright.driver.compiler import compile
+from tilewright.driver.kernel import Kernel
+from tilewright.errors import ArgumentError
+from tilewright.hardware import CpuTarget
+from tilewright.ir import dtypes
+from tilewright.runtime.arrays import as_numpy
+
+Array = Any
+Shape = tuple[int, ...]
+PLANS_KEPT = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """`kernel(*inputs, output, *scalars)` computes a result of `shape` and `dtype`.
+
+    Before the call, each input named in `views` is broadcast to the first shape, if there is one, and reshaped to the
+    second. The kernel sees its output as `output_view`, if that is set.
+    """
+
+    kernel: Kernel
+    shape: Shape
+    dtype: str
+    scalars: tuple[float, ...] = ()
+    views: tuple[tuple[int, Shape | None, Shape], ...] = ()
+    output_view: Shape | None = None
+
+
+def build(text: str, sizes: str, constants: Mapping[str, Any], cpu: CpuTarget) -> Kernel:
+    """Compile a kernel's text, in which the words of `sizes` are symbolic."""
+    declarations = "".join(f"{name} = T.int64()\n" for name in sizes.split())
+    return compile(script.parse(declarations + text, constants, file="<tw.ops>"), cpu)
+
+
+def type_name(operator: str, name: str, dtype: object, allowed: Sequence[str] = dtypes.FLOATS) -> str:
+    """The name of a NumPy, PyTorch or named element type."""
+    found = dtype.name if isinstance(dtype, np.dtype) else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if found not in allowed:
+        raise ArgumentError(f"{operator}: `{name}` has dtype {found:.40}; expected one of {', '.join(allowed)}")
+    return found
+
+
+def mismatch(operator: str, what: str, rule: str, **sides: object) -> ArgumentError:
+    shown = (f"`{name}` has {what} {tuple(v) if isinstance(v, tuple) else v}" for name, v in sides.items())
+    return ArgumentError(f"{operator}: {' and '.join(shown)}; {rule}")
+
+
+def working_type(dtype: str) -> str:
+    """The type in which sums are kept."""
+    return "int32" if dtype == "int8" else "float64" if dtype == "float64" else "float32"
+
+
+_KINDS: set[type] = {np.ndarray}
+
+
+def array(name: str, value: object) -> Array:
+    """A NumPy array or a PyTorch tensor as it is, and any other array as a NumPy view."""
+    if type(value) in _KINDS:
+        return value
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        _KINDS.add(type(value))
+        return value
+    return as_numpy(name, value, is_output=False)
+
+
+def is_transposed(matrix: Array) -> bool:
+    """Whether neighbours in memory lie along the axis before the last."""
+    if type(matrix) is np.ndarray:
+        steps, unit = matrix.strides, matrix.itemsize
+    else:
+        steps, unit = matrix.stride(), 1
+    return len(steps) > 1 and steps[-1] != unit and steps[-2] == unit and matrix.shape[-1] > 1
+
+
+def _viewed(value: Array, broadcast: Shape | None, shape: Shape) -> Array:
+    if broadcast is not None:
+        value = np.broadcast_to(value, broadcast) if type(value) is np.ndarray else value.expand(broadcast)
+    return value.reshape(shape)
+
+
+def _write(operator: str, launch: Launch, inputs: list[Array], out: Array) -> None:
+    if out.shape != launch.shape:
+        raise mismatch(operator, "shape", "they must be equal", out=out.shape, result=launch.shape)
+    if out.dtype is not dtypes.NUMPY[launch.dtype]:
+        found = type_name(operator, "out", out.dtype, dtypes.ALL)
+        if found != launch.dtype:
+            raise mismatch(operator, "dtype", "they must be equal", out=found, result=launch.dtype)
+    if launch.output_view is None:
+        launch.kernel(*inputs, out, *launch.scalars)
+    elif out.flags.c_contiguous if type(out) is np.ndarray else out.is_contiguous():
+        launch.kernel(*inputs, out.reshape(launch.output_view), *launch.scalars)
+    else:
+        target = as_numpy("out", out, is_output=True)
+        if not target.flags.writeable or any(n > 1 and not s for n, s in zip(out.shape, target.strides, strict=True)):
+            raise ArgumentError(f"{operator}: `out` is read-only or a broadcast view; expected a writable array")
+        launch.kernel(*inputs, result := np.empty(launch.output_view, launch.dtype), *launch.scalars)
+        target[...] = result.reshape(launch.shape)
+
+
+def run(operator: str, launch: Launch, inputs: list[Array], out: Array | None) -> Array:
+    """The result, in `out` or in a new array of the first input's kind."""
+    first = inputs[0]
+    for position, broadcast, shape in launch.views:
+        inputs[position] = _viewed(inputs[position], broadcast, shape)
+    if out is not None:
+        _write(operator, launch, inputs, array("out", out))
+        return out
+    if type(first) is np.ndarray:
+        out = np.empty(launch.shape, dtypes.NUMPY[launch.dtype])
+    else:
+        torch = sys.modules["torch"]
+        out = torch.empty(launch.shape, dtype=getattr(torch, launch.dtype), device="cpu")
+    launch.kernel(*inputs, out if launch.output_view is None else out.reshape(launch.output_view), *launch.scalars)
+    return out

@@ -1,0 +1,79 @@
+"""Weights laid out once, in the order in which `linear` reads them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.errors import ArgumentError
+from tilewright.hardware import CpuTarget, cpu_target
+from tilewright.ir import dtypes
+from tilewright.ops.launch import Array, array, type_name
+from tilewright.ops.product import DEPTH_STEP, PANEL_STEP, register_tile
+from tilewright.runtime.arrays import as_numpy
+from tilewright.tuning.blocks.candidates import tiles, up
+
+_INT8_REACH = 127
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeight:
+    """What `pack` returns. It holds a copy of the weight, laid out for this machine."""
+
+    shape: tuple[int, int]
+    dtype: str
+    panels: NDArray[Any]
+    scale: NDArray[np.float32] | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels.nbytes + (0 if self.scale is None else self.scale.nbytes)
+
+    def unpack(self) -> NDArray[Any]:
+        """The values that `linear` uses, as [out, in]: float32 for an int8 weight, else of the stored type."""
+        count, depth, columns = self.panels.shape
+        values = self.panels.transpose(0, 2, 1).reshape(count * columns, depth)[: self.shape[0], : self.shape[1]]
+        return values.copy() if self.scale is None else values * self.scale[:, None]
+
+    def __repr__(self) -> str:
+        return f"<PackedWeight {self.shape[0]}×{self.shape[1]} {self.dtype}>"
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: str, cpu: CpuTarget) -> NDArray[Any]:
+    size = math.prod(shape) * dtypes.BYTES[dtype]
+    memory = np.zeros(size + cpu.line_bytes, np.uint8)
+    return memory[-memory.ctypes.data % cpu.line_bytes :][:size].view(dtypes.NUMPY[dtype]).reshape(shape)
+
+
+def _quantised(rows: NDArray[Any], first: int) -> tuple[NDArray[Any], NDArray[np.float32]]:
+    with np.errstate(over="ignore"):
+        rows = rows.astype(np.float32)
+    scale = np.abs(rows).max(axis=1, initial=0) / np.float32(_INT8_REACH)
+    if not (finite := np.isfinite(scale)).all():
+        raise ArgumentError(f"pack: row {first + finite.argmin()} of `weight` is not finite, so int8 cannot hold it")
+    return np.rint(rows / np.where(scale > 0, scale, 1)[:, None]).clip(-_INT8_REACH, _INT8_REACH), scale
+
+
+def pack(weight: Array, dtype: object = None) -> PackedWeight:
+    """Lay out an [out, in] weight for `linear`, stored as `dtype`: by default its own. "int8" has a scale per row."""
+    if isinstance(weight, PackedWeight):
+        weight, dtype = weight.unpack(), weight.dtype if dtype is None else dtype
+    source = as_numpy("weight", array("weight", weight), is_output=False)
+    own = type_name("pack", "weight", source.dtype)
+    stored = own if dtype is None else type_name("pack", "dtype", dtype, (*dtypes.FLOATS, "int8"))
+    if source.ndim != 2:
+        raise ArgumentError(f"pack: `weight` has shape {source.shape}; expected [out, in]")
+    cpu, (n, k) = cpu_target("cpu"), source.shape
+    columns = register_tile(cpu, "float64" if stored == "float64" else "float32")[1]
+    panels = _aligned_zeros((up(tiles(n, columns), PANEL_STEP), up(k, DEPTH_STEP), columns), stored, cpu)
+    scale = np.empty(n, np.float32) if stored == "int8" else None
+    for panel, first in zip(panels, range(0, n, columns), strict=False):
+        rows = source[first : first + columns]
+        if scale is not None:
+            rows, scale[first : first + columns] = _quantised(rows, first)
+        panel[:k, : len(rows)] = rows.T
+    return PackedWeight((n, k), stored, panels, scale)
