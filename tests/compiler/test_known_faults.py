@@ -156,3 +156,13 @@ def test_vectors_need_no_alignment():
     result = junk(9)
     tw.jit(T.parse(COPY.format("i"), {"shape": (8,)}))(array(range(9))[1:], result[1:])
     assert result.tolist() == [77, *range(1, 9)]
+
+
+@pytest.mark.parametrize("k", [0, "k"])
+def test_the_init_of_an_empty_reduction_keeps_its_guards(k):
+    sch = tw.Schedule(matmul(5, 1, k))
+    sch.compute_at("multiply", sch.split(sch.get_loops("finish")[0], [None, 4])[0])
+    _, i, r = sch.get_loops("multiply")
+    sch.reorder(r, i)
+    sch.split(i, [None, 3])
+    check(sch, junk(5, 0), junk(1, 0), junk(5, 1), junk(5, 1), expected=[[77]] * 5)

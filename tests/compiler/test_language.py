@@ -324,3 +324,19 @@ def test_names_hold_values_as_pythons_do():
     assert run(func, array([1, 2])).tolist() == [2, 1]
     with pytest.raises(tw.ScriptError, match="is int32, but is assigned a float"):
         T.parse("def f(A: T.Buffer((1,), 'int32')):\n x = A[0]\n for i in range(2): x = x * 0.5")
+
+
+def test_a_size_does_not_overflow_a_half_type():
+    func = T.parse("def f(A: T.Buffer(('n',), 'float16')):\n A[0] = A[0] / n")
+    assert run(func, np.full(70000, 7000, np.float16))[0] == np.float16(0.1)
+
+
+def test_unrolled_copies_share_their_stack_slot():
+    func = T.parse("""
+    def f(A: T.Buffer((64,), "int32")):
+        for i in T.unroll(64):
+            X = T.alloc_buffer((1000,), "int32")
+            for j in range(1000): X[j] = j
+            A[i] = X[A[i]]
+    """)
+    assert tw.compile(func).source("llvm").count("alloca") == 1

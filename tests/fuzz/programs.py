@@ -1,6 +1,6 @@
 """Random programs as source text. Values stay small integers, so that every order of summation is exact."""
 
-SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 5, 6, 7, 7, 8, 8, 11, 13, 16, 17)
+SIZES = (0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 5, 6, 7, 7, 8, 8, 11, 13, 16, 17)
 LONG_SIZES = (37, 67, 70)
 DTYPES = ("float32", "float32", "float32", "int32", "int32", "float64", "int64", "int16")
 

@@ -71,7 +71,7 @@ class StatementEmitter(ExpressionEmitter):
                 self.values[var] = self.expr(value)
                 if var.dtype == INDEX and self.mask is None:
                     self.ranges[var] = interval(value, self.ranges)
-            case Alloc(buffer) if buffer not in self.module.scratch.slots:
+            case Alloc(buffer) if buffer not in self.module.scratch.slots and buffer not in self.memory:
                 self.memory[buffer] = Memory(code.alloca(static(byte_size(buffer)) or 1), private=True)
             case Prefetch(element) if not self.axes:
                 hints = [constant(number, "int32") for number in (0, 3, 1)]

@@ -45,13 +45,14 @@ def named(dtype: object) -> str:
 
 
 def promote(a: str, b: str) -> str:
-    """The type in which a value of type `a` meets one of type `b`. A float wins over any integer."""
+    """The type in which a value of type `a` meets one of type `b`. A half type cannot hold most integers."""
     if b in (a, BOOL):
         return a
     if a == BOOL:
         return b
     if is_float(a) != is_float(b):
-        return a if is_float(a) else b
+        real, whole = (a, b) if is_float(a) else (b, a)
+        return "float32" if real in HALVES and BITS[whole] > 8 else real
     if a in HALVES and b in HALVES:
         return "float32"
     if (a in UNSIGNED) == (b in UNSIGNED):

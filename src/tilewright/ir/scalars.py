@@ -83,7 +83,7 @@ def _ieee(function: Callable[..., Any]) -> Callable[..., float]:
 _divide = _ieee(np.divide)
 _FLOAT: dict[str, Callable[..., Any]] = {
     "div": lambda a, b: a / b if b else _divide(a, b),
-    "pow": _ieee(np.power),
+    "pow": _ieee(lambda a, b: np.power([a, a], [b, 0])[0]),  # NumPy takes a lone exponent of 0.5 for a square root.
     "exp": _ieee(np.exp),
     "log": _ieee(np.log),
     "tanh": math.tanh,

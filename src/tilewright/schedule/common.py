@@ -151,17 +151,18 @@ def require_any_order(block: Cursor[Block]) -> None:
 
 def loops_over(block: Block, ranges: Mapping[Var, Range], context: Context, *, keep_units: bool = False) -> Stmt:
     """New loops that run a block over ranges of its axes (all of those not given), clipped to its domain."""
-    headers, axes = [], []
+    headers, axes, guards = [], [], []
     for position, axis in enumerate(block.axes):
         span = ranges.get(axis.var) or Range(ZERO, axis.extent)
         var = Var(f"ax{position}")
         looped = keep_units or span.extent != ONE
-        if looped:
-            headers.append((var, span.extent))
-            context = context.with_loop(var, span.extent)
-        axes.append(replace(axis, value=simplify(span.start + var) if looped else span.start))
-    limits = [term for axis in axes for term in (axis.value >= 0, axis.value < axis.extent)]
-    result: Stmt = replace(block, axes=tuple(axes), predicate=all_of(t for t in limits if not proves(context, t)))
+        headers += [(var, span.extent)] * looped
+        value = simplify(span.start + var) if looped else span.start
+        axes.append(replace(axis, value=value))
+        # An init runs even when a reduction loop is empty, so no guard may lean on another axis's loop.
+        own = context.with_loop(var, span.extent)
+        guards += [limit for limit in (value >= 0, value < axis.extent) if not proves(own, limit)]
+    result: Stmt = replace(block, axes=tuple(axes), predicate=all_of(guards))
     for var, extent in reversed(headers):
         result = For(var, extent, (result,), span=block.span)
     return result

@@ -57,7 +57,8 @@ def _guard(body: Body, condition: Expr) -> Body:
 
 
 def split(loop: Cursor[For], factors: Sequence[int | None], *, predicated: bool) -> tuple[PrimFunc, list[Var]]:
-    stmt, context = loop.stmt, context_at(loop)
+    # An init runs even when an outer reduction loop is empty, so no proof here may lean on the outer loops running.
+    stmt, context = loop.stmt, replace(context_at(loop), loops=())
     _require_plain(stmt)
     given = [factor for factor in factors if factor is not None]
     require(factors and len(factors) - len(given) <= 1, "give at least one factor, and leave at most one as None")
