@@ -1,14 +1,13 @@
-"""Primitives that move a block: into its consumers' loops, into its producer's, or into another block's body."""
+"""Primitives that move a block: into its consumers' loops, or into its producer's."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.accesses import Access, accesses, context_at, instances
 from tilewright.analysis.allocation import place_all
-from tilewright.analysis.dependence import Dependence, candidates, is_injective, is_subset, meets, runs_before
+from tilewright.analysis.dependence import candidates, is_injective, is_subset, runs_before
 from tilewright.analysis.inverse import invert, is_image
 from tilewright.analysis.linear import simplify
 from tilewright.analysis.regions import Range, bounds, span_of
@@ -18,8 +17,8 @@ from tilewright.ir import rewrite
 from tilewright.ir.cursor import Cursor, find, find_block, find_loop
 from tilewright.ir.expr import TRUE, Buffer, Expr, Load, Var, all_of, conjuncts
 from tilewright.ir.reduction import as_update, may_be_empty, reduction_loops, spell_out_init
-from tilewright.ir.rewrite import map_body, map_expr, substitute, with_exprs
-from tilewright.ir.stmt import Block, For, PrimFunc, Stmt, Store, loads, subexpressions, variables, walk
+from tilewright.ir.rewrite import substitute
+from tilewright.ir.stmt import Block, For, PrimFunc, Stmt, Store, loads, variables, walk
 from tilewright.schedule.common import (
     extents_of,
     init_value,
@@ -29,12 +28,8 @@ from tilewright.schedule.common import (
     require,
     require_any_order,
     require_axes_in_range,
-    require_in_bounds,
     require_in_scope,
-    visible,
 )
-
-_LARGEST_INLINED = 2000
 
 
 def _require_same_order(old: Cursor[Block], new: Cursor[Block], buffers: frozenset[Buffer], shared: int) -> None:
@@ -128,7 +123,7 @@ def _require_same_scope(block: Cursor[Block], loop: Cursor[For]) -> None:
     require(not loads(block.stmt.predicate), f"the predicate of `{block.stmt.name}` reads memory", block.stmt)
 
 
-def _pure_producer(block: Cursor[Block]) -> tuple[Store, list[Access]]:
+def pure_producer(block: Cursor[Block]) -> tuple[Store, list[Access]]:
     """The store of a block that alone defines a local buffer, and the reads of that buffer elsewhere."""
     stmt, store = block.stmt, only_store(block.stmt)
     buffer = store.buffer
@@ -158,7 +153,7 @@ def _pure_producer(block: Cursor[Block]) -> tuple[Store, list[Access]]:
     return store, others
 
 
-def _solve(block: Block, store: Store, element: tuple[Expr, ...]) -> dict[Var, Expr]:
+def axes_at(block: Block, store: Store, element: tuple[Expr, ...]) -> dict[Var, Expr]:
     """The axes at which the block writes an element."""
     axes = block.axes_of("spatial") if block.init else block.axes
     solution = invert(extents_of(axes), store.indices, element)
@@ -211,7 +206,7 @@ def _settled(block: Cursor[Block], func: PrimFunc) -> PrimFunc:
 
 def _recompute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool, index: int) -> PrimFunc:
     stmt, depth, level = block.stmt, len(loop.loops) + 1, len(loop.path)
-    store, reads = _pure_producer(block)
+    store, reads = pure_producer(block)
     require(reads, f"nothing reads `{store.buffer.name}`", stmt)
     for read in reads:
         require(
@@ -229,7 +224,7 @@ def _recompute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool, ind
             stmt,
         )
         require_any_order(block)
-    solutions = [(read.context, _solve(stmt, store, read.indices)) for read in reads]
+    solutions = [(read.context, axes_at(stmt, store, read.indices)) for read in reads]
     ranges = {
         axis.var: span_of([(context, found[axis.var]) for context, found in solutions], depth, axis.extent)
         for axis in stmt.axes
@@ -283,65 +278,6 @@ def reverse_compute_at(block: Cursor[Block], loop: Cursor[For], keep_units: bool
     return _settled(block, _move(block, loop, nest, low, next(later, len(loop.stmt.body)), index))
 
 
-def _without_block(func: PrimFunc, name: str, buffer: Buffer) -> PrimFunc:
-    """Remove a block's nest, and the allocation of the buffer that it made dead."""
-    func = own_nest(find_block(func, name)).replace()
-    alloc = find(func, buffer)
-    return alloc.replace() if alloc else func
-
-
-def compute_inline(block: Cursor[Block]) -> PrimFunc:
-    stmt = block.stmt
-    require(not stmt.init and not stmt.axes_of("reduce"), f"block `{stmt.name}` is a reduction", stmt)
-    store, reads = _pure_producer(block)
-    _require_modest(store.value, max(Counter(read.stmt for read in reads).values(), default=0), stmt)
-    for read in reads:
-        require_in_bounds(read)
-    require_axes_in_range(block)
-    alloc = find(block.func, store.buffer)
-    assert alloc
-    known = visible(alloc).union(stmt.bindings)
-    require(
-        variables(*store.exprs) <= known, f"block `{stmt.name}` uses a variable that its consumers cannot see", stmt
-    )
-    depth, inputs = len(alloc.loops), frozenset(load.buffer for load in loads(store.value))
-    found = accesses(block.func, inputs)
-    for pair in candidates([a for a in found if a.is_under(block)], [a for a in found if a.is_write]):
-        inside = pair.first.context.shared_loops(pair.second.context) >= depth
-        if inside and _may_overwrite(pair, depth):
-            raise ScheduleError(
-                f"its input `{pair.first.element}` is overwritten later, by block `{pair.second.block_name}`",
-                pair.second.span,
-            )
-    _solve(stmt, store, store.indices)
-
-    def inlined(node: Expr) -> Expr:
-        if not isinstance(node, Load) or node.buffer is not store.buffer:
-            return node
-        return substitute(
-            store.value, {var: simplify(value) for var, value in _solve(stmt, store, node.indices).items()}
-        )
-
-    func = _without_block(block.func, stmt.name, store.buffer)
-    body = map_body(
-        func.body,
-        lambda each: with_exprs(each, lambda e: map_expr(e, inlined)),
-        lambda each: store.buffer in each.loaded,
-    )
-    return place_all(replace(func, body=body), inputs, sink=False)
-
-
-def _may_overwrite(pair: Dependence, depth: int) -> bool:
-    return meets(pair, depth, lambda a, b: runs_before(pair.first, a, pair.second, b))
-
-
-def _require_modest(value: Expr, uses: int, at: Stmt) -> None:
-    size = uses * sum(1 for _ in subexpressions(value))
-    require(
-        size <= _LARGEST_INLINED, f"inlining would write {size:,} operations; the limit is {_LARGEST_INLINED:,}", at
-    )
-
-
 def element_read(consumer: Block, buffer: Buffer) -> Load:
     """The one element of a buffer that each instance of a block reads."""
     elements = {load for load in loads(*only_store(consumer).exprs) if load.buffer is buffer}
@@ -382,41 +318,3 @@ def follow(producer: Cursor[Block], consumer: Cursor[Block], when: Expr = TRUE) 
     )
     target = find_block(own_nest(consumer).replace(), producer.stmt.name)
     return checked_move(consumer, target.replace(target.stmt, moved))
-
-
-def reverse_compute_inline(block: Cursor[Block]) -> PrimFunc:
-    stmt, store = block.stmt, only_store(block.stmt)
-    require(not stmt.init and not stmt.axes_of("reduce"), f"block `{stmt.name}` is a reduction", stmt)
-    earlier = [a for a in accesses(block.func, stmt.loaded) if a.is_write and a.path < block.path]
-    names = {a.block_name for a in earlier}
-    require(
-        len(names) == 1 and None not in names,
-        f"block `{stmt.name}` must have exactly one producer, but has {len(names)}",
-        stmt,
-    )
-    producer = find_block(block.func, str(names.pop()))
-    source = producer.stmt
-    require(
-        not source.init and not source.axes_of("reduce"),
-        f"its producer `{source.name}` is a reduction",
-        source,
-        "Use fuse_reduction_epilogue, or reverse_compute_at.",
-    )
-    made, reads = _pure_producer(producer)
-    for read in reads:
-        require(read.is_under(block), f"block `{read.block_name}` also reads `{made.buffer.name}`", read.stmt)
-    _require_modest(made.value, len(reads), stmt)
-    require_any_order(producer)
-    func = follow(producer, block)
-    moved, element = find_block(func, stmt.name), element_read(stmt, made.buffer)
-    axes = invert(extents_of(stmt.axes), element.indices, made.indices) or {}
-    values = {var: simplify(value) for var, value in axes.items()}
-    fused = with_exprs(
-        store, lambda e: substitute(map_expr(e, lambda node: made.value if node == element else node), values)
-    )
-    func = find_block(func, source.name).replace(
-        replace(source, body=(fused,), predicate=moved.stmt.predicate, read_order=())
-    )
-    func = find_block(func, stmt.name).replace()
-    alloc = find(func, made.buffer)
-    return alloc.replace() if alloc else func

@@ -13,7 +13,18 @@ from tilewright.ir.cursor import Cursor, blocks, find_block, find_loop
 from tilewright.ir.expr import Const, Var, static
 from tilewright.ir.printer import attribute
 from tilewright.ir.stmt import Block, For, PrimFunc, Stmt
-from tilewright.schedule import epilogue, kinds, layouts, loops, placement, reductions, sampling, staging, tensorize
+from tilewright.schedule import (
+    epilogue,
+    inlining,
+    kinds,
+    layouts,
+    loops,
+    placement,
+    reductions,
+    sampling,
+    staging,
+    tensorize,
+)
 from tilewright.schedule.common import own_nest, require
 from tilewright.schedule.state import ROOT, BlockRef, State, primitive, sequence, text, whole_number
 from tilewright.schedule.trace import BlockHandle, LoopHandle
@@ -147,7 +158,7 @@ class Schedule(State):
         def is_legal(choice: int) -> bool:
             try:
                 moved = (
-                    placement.compute_inline(cursor)
+                    inlining.compute_inline(cursor)
                     if choice == -2
                     else placement.compute_at(cursor, places[choice], True, -1)
                 )
@@ -347,7 +358,7 @@ class Schedule(State):
     def compute_at(self, block: BlockRef, loop: LoopHandle, preserve_unit_loops: bool = False, index: int = -1) -> None:
         cursor = self._block(block)
         if loop == LoopHandle("inline"):
-            self._edit(placement.compute_inline(cursor))
+            self._edit(inlining.compute_inline(cursor))
         elif loop != LoopHandle(ROOT):
             self._edit(
                 placement.compute_at(cursor, self._loop(loop), preserve_unit_loops, whole_number(index, "index"))
@@ -365,11 +376,11 @@ class Schedule(State):
 
     @primitive
     def compute_inline(self, block: BlockRef) -> None:
-        self._edit(placement.compute_inline(self._block(block)))
+        self._edit(inlining.compute_inline(self._block(block)))
 
     @primitive
     def reverse_compute_inline(self, block: BlockRef) -> None:
-        self._edit(placement.reverse_compute_inline(self._block(block)))
+        self._edit(inlining.reverse_compute_inline(self._block(block)))
 
     @primitive
     def fuse_reduction_epilogue(self, reduction_block: BlockRef, epilogue_block: BlockRef) -> None:
