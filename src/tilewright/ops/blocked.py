@@ -18,48 +18,55 @@ from tilewright.ops.product import Product, register_tile
 from tilewright.tuning.blocks.candidates import tiles, up
 
 _KERNEL = """
-def blocked_product({parameters}, strips: T.int16, panels: T.int16, down: T.uint32, across: T.uint32):
+def blocked_product({parameters}, strips: T.uint16, panels: T.uint16, down: T.uint32, across: T.uint32):
     height = int(strips)
     width = int(panels)
-    for task in T.parallel(batch * int(down) * int(across)):
-        b = task // int(across) // int(down) if batched else 0
-        row_block = task // int(across) % int(down) if batched else task // int(across)
-        column_block = task % int(across)
-        first_strip, first_panel = row_block * height, column_block * width
-        if 0 < height <= most_strips and 0 < width <= most_panels and down > 0 and across > 0:
-            if b < batch and row_block < down and first_strip >= 0 and first_panel >= 0:
+    for task in T.parallel(int(down) * (batch if batched else int(across))):
+        # A task of a batched product owns whole rows.
+        b, row_block = (task // int(down), task % int(down)) if batched else (0, task // int(across))
+        for part in range(int(across) if batched else 1):
+            column_block = part if batched else task % int(across)
+            # Bounds that pass through memory are plain unknowns to the compiler, whose proofs then take far less time.
+            corner = T.alloc_buffer((2,), "uint32")
+            corner[0], corner[1] = row_block * height, column_block * width
+            first_strip, first_panel = int(corner[0]), int(corner[1])
+            if 0 < height <= most_strips and 0 < width <= most_panels and down > 0 and across > 0 and b < batch:
 {task}
 """
 _TASK = """
-own_panels = T.min(width, T.ceildiv(n, nr) - first_panel)
 partial = T.alloc_buffer((most_strips, most_panels, mr, nr), work)
 staged = T.alloc_buffer((most_panels, kc // group, nr, group), operand)
 for block in range(T.ceildiv(k, kc)):
     first = block * kc
-    depth = T.min(kc, k - first)
-    steps = T.ceildiv(depth, group)
-    if stage_weight:
+    bounds = T.alloc_buffer((2,), "int32")
+    bounds[0], bounds[1] = T.min(kc, k - first), T.min(width, T.ceildiv(n, nr) - first_panel)
+    depth, own_panels = int(bounds[0]), int(bounds[1])
+    if 0 < depth <= kc and first + depth <= k and own_panels <= width and (first_panel + own_panels - 1) * nr < n:
+{block}
+"""
+_BLOCK = """
+steps = T.ceildiv(depth, group)
+if stage_weight:
 {stage_weight}
-    for i in range(height):
-        strip = first_strip + i
-        if strip * mr < m:
-            rows = T.alloc_buffer((mr, kc), operand)
-            if x_transposed:
-                for s in range(steps * group):
-                    for r in T.unroll(mr):
-                        rows[r, s] = x[at(b, T.min(strip * mr + r, m - 1), first + s)] if s < depth else 0
-            elif stage_x:
-                for r in range(mr):
-                    for s in T.vectorized(depth):
-                        rows[r, s] = x[at(b, T.min(strip * mr + r, m - 1), first + s)]
-                    for s in range(depth, steps * group):
-                        rows[r, s] = 0
-            for j in range(width):
-                panel = first_panel + j
-                if panel * nr < n:
+for i in range(height):
+    strip = first_strip + i
+    if strip * mr < m:
+        rows = T.alloc_buffer((mr, kc), operand)
+        if x_transposed:
+            for s in range(steps * group):
+                for r in T.unroll(mr):
+                    rows[r, s] = x[at(b, T.min(strip * mr + r, m - 1), first + s)] if s < depth else 0
+        elif stage_x:
+            for r in range(mr):
+                for s in T.vectorized(depth):
+                    rows[r, s] = x[at(b, T.min(strip * mr + r, m - 1), first + s)]
+                for s in range(depth, steps * group):
+                    rows[r, s] = 0
+        for j in range(own_panels):
 {finish}
 """
 _FINISH = """
+panel = first_panel + j
 tile = T.alloc_buffer((mr, nr), work)
 if strip * mr + short < m:
 {tall}
@@ -74,7 +81,7 @@ if first + kc < k:
         for c in T.vectorized(nr):
             partial[i, j, r, c] = tile[r, c]
 # These always hold. They let the compiler prove that no two tasks write one element.
-elif strip // height == row_block and panel // width == column_block:
+elif strip // height == row_block and (batched or panel // width == column_block):
     for r in range(mr):
         for c in T.vectorized(nr):
             row, column = strip * mr + r, panel * nr + c
@@ -172,7 +179,9 @@ def task_shape(product: Product, cpu: CpuTarget, threads: int, batch: int, m: in
 
     def time(shape: tuple[int, int]) -> float:
         height, width = shape
-        turns = tiles(batch * tiles(strips, height) * tiles(panels, width), threads) + drift * (threads > 1)
+        down, across = tiles(strips, height), tiles(panels, width)
+        tasks, parts = (batch * down, across) if product.batched else (down * across, 1)
+        turns = (tiles(tasks, threads) + drift * (threads > 1)) * parts
         return turns * (height * mr * width * nr + height * mr * fetch_x + width * nr * fetch_weight)
 
     height, width = min(itertools.product(sizes(strips, most_strips), sizes(panels, most_panels)), key=time)
@@ -184,10 +193,10 @@ def blocked_kernel(product: Product, cpu: CpuTarget) -> Kernel:
     operand, group, instruction = _operand(product, cpu)
     staging = _STAGE_PANELS if product.axes == "panels" else _STAGE_COLUMNS if product.runs_along_depth else _STAGE_ROWS
     tall, short = (_TILE.format(rows=rows) for rows in ("mr", "short"))
-    task = _nest(_TASK, stage_weight=staging, finish=_nest(_FINISH, tall=tall, short=short))
+    block = _nest(_BLOCK, stage_weight=staging, finish=_nest(_FINISH, tall=tall, short=short))
     lanes, (kc, most_strips, most_panels) = cpu.lanes(dtypes.BYTES[product.work]), block_limits(product, cpu)
     return product.build(
-        _nest(_KERNEL, task=task),
+        _nest(_KERNEL, task=_nest(_TASK, block=block)),
         cpu,
         kc=kc,
         most_strips=most_strips,

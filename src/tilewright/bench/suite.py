@@ -1,0 +1,220 @@
+"""Checks and times the cases, and sums up each group."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright import ops
+from tilewright.bench.cases import GROUPS, Case, Group
+from tilewright.bench.peers import PEERS, Call, ours, same_threads
+from tilewright.errors import ArgumentError
+from tilewright.hardware import host_cpu, thread_count
+from tilewright.ir import dtypes
+from tilewright.tuning.ceilings import bandwidth_ceiling, fma_ceiling
+from tilewright.tuning.timer import Timing, measure
+from tilewright.version import __version__
+
+FORMAT_VERSION = 1
+OURS = "tilewright"
+AT_CEILING = 0.9
+TOLERANCE = 1e-4
+MEMORY_LENGTHS = (2048, 20480)
+_FINALISTS = 2
+
+
+@dataclass
+class Entry:
+    """A library's fastest right way. `error` is relative to float64, in the 2-norm of the sampled rows."""
+
+    way: str
+    error: float
+    seconds: float
+
+
+@dataclass
+class Result:
+    """`ratio` is the fastest peer's time over ours, and `spread` its median deviation between rounds."""
+
+    name: str
+    correct: bool
+    libraries: dict[str, Entry] = field(default_factory=dict)
+    fastest_peer: str | None = None
+    ratio: float | None = None
+    spread: float | None = None
+    ceiling: str = ""
+    ceiling_share: float = 0.0
+    notes: list[str] = field(default_factory=list)
+
+
+def _settle() -> None:
+    """Wait, for half a second at most, until the threads of the library that ran last have stopped spinning."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
+
+
+def _seconds(call: Call, duration: float) -> float:
+    _settle()
+    return measure(call, rounds=1, seconds=duration).median
+
+
+def _error(case: Case, result: Any, expected: NDArray[Any]) -> float | None:
+    """None if the result is wrong."""
+    found = np.asarray(result)
+    error = np.linalg.norm(found[..., case.sampled_rows(), :] - expected) / np.linalg.norm(expected)
+    return float(error) if error <= (0 if case.is_exact else TOLERANCE) and np.isfinite(found).all() else None
+
+
+def _copies(case: Case, dtype: str) -> int:
+    """How many weights to use in turn, so that each has left the cache before its next turn."""
+    size = math.prod(case.sizes[1:]) * dtypes.BYTES[dtype]
+    return min(max(math.ceil(4 * host_cpu().l3_bytes / size), 2), 16) if case.rotating else 1
+
+
+def _rotation(first: Call, prepare: Callable[[], Call], copies: int) -> Call:
+    if copies == 1:
+        return first
+    calls = itertools.cycle([first, *(prepare() for _ in range(copies - 1))])
+    return lambda: next(calls)()
+
+
+def _ceiling(case: Case, seconds: float) -> tuple[str, float]:
+    """The ceiling that the case comes nearest to, and its share of that. Pairs of int16 take one float32's place."""
+    arithmetic = case.operations / seconds / (fma_ceiling() * (2 if case.is_exact else 1))
+    memory = case.traffic / seconds / bandwidth_ceiling(case.traffic * _copies(case, case.dtype))
+    return ("2×FMA" if case.is_exact else "FMA", arithmetic) if arithmetic >= memory else ("bandwidth", memory)
+
+
+def run_case(case: Case, peers: Sequence[str], rounds: int, duration: float = 0.04) -> Result:
+    """Every right way gets one trial. Ours and the fastest peers are then timed in turn."""
+    arrays = case.inputs()
+    expected, first = case.expected(arrays), ours(case, arrays)
+    if (error := _error(case, first(), expected)) is None:
+        return Result(case.name, correct=False)
+    result = Result(case.name, correct=True, libraries={OURS: Entry(case.operator, error, math.inf)})
+    calls = {OURS: _rotation(first, partial(ours, case, arrays), _copies(case, case.dtype))}
+    for peer in peers:
+        for way, prepare in PEERS[peer].ways(case, arrays).items():
+            try:
+                error = _error(case, (first := prepare())(), expected)
+            # A peer's private or new operator may be missing from the installed build, and say so in any way.
+            except Exception as failure:
+                result.notes.append(f"{peer} ({way}) did not run: {str(failure).partition(os.linesep)[0]:.100}")
+                continue
+            if error is None:
+                result.notes.append(f"{peer} ({way}) gave a wrong result, and is left out")
+                continue
+            call = _rotation(first, prepare, _copies(case, "float32"))
+            entry = Entry(way, error, _seconds(call, duration / 2))
+            if peer not in calls or entry.seconds < result.libraries[peer].seconds:
+                result.libraries[peer], calls[peer] = entry, call
+
+    finalists = sorted(calls.keys() - {OURS}, key=lambda peer: result.libraries[peer].seconds)[:_FINALISTS]
+    names = [OURS, *finalists]
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for number, turn in itertools.product(range(rounds), range(len(names))):
+        name = names[(number + turn) % len(names)]
+        samples[name].append(_seconds(calls[name], duration))
+    timings = {name: Timing(tuple(values)) for name, values in samples.items()}
+    for name, timing in timings.items():
+        result.libraries[name].seconds = timing.median
+    if finalists:
+        ratios = {peer: timings[OURS].speedup_over(timings[peer]) for peer in finalists}
+        result.fastest_peer = fastest = min(finalists, key=lambda peer: ratios[peer].median)
+        result.ratio, result.spread = ratios[fastest].median, ratios[fastest].spread
+    _settle()
+    result.ceiling, result.ceiling_share = _ceiling(case, timings[OURS].median)
+    return result
+
+
+def summary(group: Group, results: Sequence[Result]) -> dict[str, Any]:
+    """A case at the machine's ceiling counts as meeting the target, but the mean shown is the measured one."""
+    compared = [(each.ratio, each.ceiling_share) for each in results if each.ratio]
+    credited = [max(ratio, group.target) if share >= AT_CEILING else ratio for ratio, share in compared]
+    met = None
+    if len(compared) == len(results):
+        met = statistics.geometric_mean(credited) >= group.target - 1e-9 and min(credited) >= group.floor
+    return {
+        "geometric_mean": statistics.geometric_mean(ratio for ratio, _ in compared) if compared else None,
+        "target": group.target,
+        "floor": group.floor,
+        "met": met,
+        "cases": [asdict(each) for each in results],
+    }
+
+
+def attention_memory(length: int) -> int | None:
+    """How far one head's call raises the process's peak memory, given its output. None where Linux cannot say."""
+
+    def peak() -> int:
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        if not found:
+            raise OSError
+        return int(found[1]) * 1024
+
+    q, k, v = Case("attention", (1, length, 64)).inputs()
+    out = q.copy()
+    ops.attention(q[:, :, :1], k, v)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+        before = peak()
+        ops.attention(q, k, v, out=out)
+        return max(peak() - before, 0)
+    except OSError:
+        return None
+
+
+def _chosen(kind: str, given: Sequence[str], known: Sequence[str]) -> list[str]:
+    names = [name.strip() for each in given for name in each.split(",")]
+    if unknown := [name for name in names if name not in known]:
+        raise ArgumentError(f"unknown {kind} {unknown[0]!r:.40}; expected one of {', '.join(known)}")
+    return list(dict.fromkeys(names or known))
+
+
+def run_suite(
+    groups: Sequence[str] = (),
+    peers: Sequence[str] = (),
+    rounds: int = 5,
+    on_result: Callable[[Result], None] = lambda _: None,
+) -> dict[str, Any]:
+    """The report, as JSON data. No groups means all of them, and likewise peers."""
+    groups, peers, notes = _chosen("group", groups, list(GROUPS)), _chosen("peer", peers, list(PEERS)), list[str]()
+    for name in list(peers):
+        if missing := PEERS[name].missing():
+            notes.append(f"{name} is skipped: {' and '.join(missing)} is not installed")
+            peers = [each for each in peers if each != name]
+    if "jax" in peers and os.environ.get("TILEWRIGHT_NUM_THREADS"):
+        notes.append("JAX uses every core that the process may; use taskset to hold all libraries to fewer")
+    summaries = {}
+    with same_threads(notes):
+        for name in groups:
+            results = []
+            for case in GROUPS[name].cases:
+                results.append(run_case(case, peers, rounds))
+                on_result(results[-1])
+            summaries[name] = summary(GROUPS[name], results)
+    return {
+        "version": FORMAT_VERSION,
+        "cpu": host_cpu().name,
+        "threads": thread_count(),
+        "rounds": rounds,
+        "libraries": {OURS: __version__} | {name: PEERS[name].version() for name in peers},
+        "groups": summaries,
+        "attention_extra_bytes": {str(n): attention_memory(n) for n in MEMORY_LENGTHS if "attention" in groups},
+        "notes": notes,
+    }

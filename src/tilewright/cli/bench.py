@@ -1,0 +1,75 @@
+"""`tilewright bench`: time the operators against the installed libraries."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilewright.bench.cases import GROUPS
+from tilewright.bench.chart import chart as draw
+from tilewright.bench.peers import PEERS
+from tilewright.bench.suite import OURS, Result, run_suite
+from tilewright.cli import NEGATIVE_ANSWER
+from tilewright.errors import ArgumentError, printable
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def _line(result: Result) -> str:
+    if not result.correct:
+        return f"{result.name:<37} WRONG RESULT"
+    versus = "no peer"
+    if result.fastest_peer:
+        theirs = _duration(result.libraries[result.fastest_peer].seconds)
+        versus = f"{result.ratio:5.2f}× ±{result.spread:<4.0%} {result.fastest_peer:<11} {theirs:>9}"
+    share = f"{result.ceiling_share:4.0%} of {result.ceiling}"
+    line = f"{result.name:<37} {_duration(result.libraries[OURS].seconds):>9}  {versus}  {share}"
+    return "\n    ".join([line, *result.notes])
+
+
+def _summary(report: Mapping[str, Any]) -> Iterator[str]:
+    versions = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
+    yield f"\n{report['cpu']}, {report['threads']} threads; {versions}"
+    for name, group in report["groups"].items():
+        if group["met"] is not None:
+            target = f"{group['target']:g}×" + (f", none under {group['floor']:g}×" if group["floor"] else "")
+            verdict = "met" if group["met"] else "missed"
+            yield f"{name:<17} geometric mean {group['geometric_mean']:.2f}× (target {target}: {verdict})"
+    for length, size in report["attention_extra_bytes"].items():
+        extra = "not measurable here" if size is None else f"{size / 2**20:.1f} MiB"
+        yield f"attention's extra memory at length {length}: {extra} (scores: {int(length) ** 2 / 2**18:.0f} MiB)"
+    yield from report["notes"]
+
+
+def command(
+    group: Annotated[list[str] | None, typer.Option(help=f"Run only these: {', '.join(GROUPS)}.")] = None,
+    peer: Annotated[list[str] | None, typer.Option(help=f"Compare only with these: {', '.join(PEERS)}.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How many times each library is timed on each case.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    output: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the report to this JSON file.")] = None,
+    chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Write a chart to this SVG file.")] = None,
+) -> None:
+    """Check the operators, and time them against NumPy, PyTorch, JAX and ONNX Runtime."""
+    for path in (output, chart):
+        if path and not path.parent.is_dir():
+            raise ArgumentError(f"cannot write {path}: its folder does not exist")
+
+    def show(result: Result) -> None:
+        print(printable(_line(result)), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    report = run_suite(group or (), peer or (), rounds, show)
+    document = json.dumps(report, indent=2)
+    print(document if as_json else printable("\n".join(_summary(report))))
+    if output:
+        output.write_text(document + "\n", encoding="utf-8")
+    if chart:
+        chart.write_text(draw(report), encoding="utf-8")
+    if not all(case["correct"] for each in report["groups"].values() for case in each["cases"]):
+        raise typer.Exit(NEGATIVE_ANSWER)
