@@ -69,7 +69,8 @@ def attention({parameters}):
             for p in range(bq // nr):
                 top = start + p * nr
                 bounds[1] = T.min(bkv, (T.min(reach, top + nr) if causal else reach) - first)
-                count = int(bounds[1])
+                visible = bounds[1]
+                count = int(visible)
                 if 0 < count <= bkv and top < queries:
                     scores = T.alloc_buffer((bkv, nr), work)
                     for t in range(T.ceildiv(count, mr)):
@@ -94,9 +95,10 @@ def attention({parameters}):
                     if causal and first + count > top:
                         for j in range(count):
                             hidden = T.int32(first + j - top)
-                            for c in T.vectorized(nr):
-                                score = scores[j, c]
-                                scores[j, c] = -T.infinity(work) if T.int32(c) < hidden else score
+                            if hidden > 0:
+                                for c in T.vectorized(nr):
+                                    score = scores[j, c]
+                                    scores[j, c] = -T.infinity(work) if T.int32(c) < hidden else score
                     peak = T.alloc_buffer((nr,), work)
                     added = T.alloc_buffer((nr,), work)
                     for c in T.vectorized(nr):
@@ -104,7 +106,9 @@ def attention({parameters}):
                         added[c] = 0
                     for j in range(count):
                         for c in T.vectorized(nr):
-                            peak[c] = larger(scores[j, c], peak[c])
+                            # One instruction, where T.max takes three. A NaN reaches the result through its share.
+                            candidate, best = scores[j, c], peak[c]
+                            peak[c] = candidate if candidate > best else best
                     for j in range(count):
                         for c in T.vectorized(nr):
                             share = decay(scores[j, c] - peak[c])
@@ -248,11 +252,6 @@ def attention_blocks(attention: Attention, cpu: CpuTarget) -> dict[str, int]:
     return {"bq": min(bq, 256), "bkv": max(bkv, 8 * mr), "team": team, "run": 4 * cpu.lanes(width), "span": span}
 
 
-def _larger(a: Any, b: Any) -> Any:
-    """One instruction, where `T.max` takes three. It may drop a NaN, which reaches the result through its share."""
-    return T.if_then_else(a > b, a, b)
-
-
 @cache
 def attention_kernel(attention: Attention, cpu: CpuTarget, *, decoding: bool) -> Kernel:
     (mr, nr), work = register_tile(cpu, attention.dtype), working_type(attention.dtype)
@@ -271,7 +270,6 @@ def attention_kernel(attention: Attention, cpu: CpuTarget, *, decoding: bool) ->
         "lowest": T.min_value(work),
         "has_mask": attention.mask_dtype is not None,
         "masked": attention.masked,
-        "larger": _larger,
         "decay": decay,
     }
     return build(text, "batch heads queries keys", vars(attention) | attention_blocks(attention, cpu) | constants, cpu)

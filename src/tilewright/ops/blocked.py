@@ -29,7 +29,8 @@ def blocked_product({parameters}, strips: T.uint16, panels: T.uint16, down: T.ui
             # Bounds that pass through memory are plain unknowns to the compiler, whose proofs then take far less time.
             corner = T.alloc_buffer((2,), "uint32")
             corner[0], corner[1] = row_block * height, column_block * width
-            first_strip, first_panel = int(corner[0]), int(corner[1])
+            top, edge = corner[0], corner[1]
+            first_strip, first_panel = int(top), int(edge)
             if 0 < height <= most_strips and 0 < width <= most_panels and down > 0 and across > 0 and b < batch:
 {task}
 """
@@ -40,7 +41,8 @@ for block in range(T.ceildiv(k, kc)):
     first = block * kc
     bounds = T.alloc_buffer((2,), "int32")
     bounds[0], bounds[1] = T.min(kc, k - first), T.min(width, T.ceildiv(n, nr) - first_panel)
-    depth, own_panels = int(bounds[0]), int(bounds[1])
+    deep, wide = bounds[0], bounds[1]
+    depth, own_panels = int(deep), int(wide)
     if 0 < depth <= kc and first + depth <= k and own_panels <= width and (first_panel + own_panels - 1) * nr < n:
 {block}
 """

@@ -45,7 +45,7 @@ class PackedWeight:
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: str, cpu: CpuTarget) -> NDArray[Any]:
     size = math.prod(shape) * dtypes.BYTES[dtype]
-    memory = np.zeros(size + cpu.line_bytes, np.uint8)
+    memory = np.full(size + cpu.line_bytes, 0, np.uint8)
     return memory[-memory.ctypes.data % cpu.line_bytes :][:size].view(dtypes.NUMPY[dtype]).reshape(shape)
 
 
