@@ -1,6 +1,7 @@
 """Tilewright: a tensor compiler in pure Python."""
 
 import importlib
+from typing import TYPE_CHECKING
 
 from tilewright.autoschedule import auto_schedule
 from tilewright.driver.compiler import compile, interpret, jit
@@ -19,6 +20,13 @@ from tilewright.intrinsics import TensorIntrin
 from tilewright.schedule import Schedule, Trace
 from tilewright.version import __version__
 
+if TYPE_CHECKING:
+    from tilewright import ops
+    from tilewright.driver.shipping import export, load
+    from tilewright.placement import plan
+    from tilewright.resharding import reshard
+    from tilewright.tuning.search import tune
+
 __all__ = [
     "ArgumentError",
     "BoundsError",
@@ -35,8 +43,14 @@ __all__ = [
     "__version__",
     "auto_schedule",
     "compile",
+    "export",
     "interpret",
     "jit",
+    "load",
+    "ops",
+    "plan",
+    "reshard",
+    "tune",
 ]
 
 # These load on first use, so that `import tilewright` stays quick and needs no extra.

@@ -166,3 +166,18 @@ def test_the_init_of_an_empty_reduction_keeps_its_guards(k):
     sch.reorder(r, i)
     sch.split(i, [None, 3])
     check(sch, junk(5, 0), junk(1, 0), junk(5, 1), junk(5, 1), expected=[[77]] * 5)
+
+
+def test_an_index_map_cannot_hide_that_a_reduction_is_empty():
+    sch = schedule("""
+    def f(S: T.Buffer(())):
+        for a, b in T.grid(0, 6):
+            with T.block("S"):
+                va, vb = T.axis.remap("RR", [a, b])
+                with T.init():
+                    S[()] = 0
+                S[()] += 1
+    """)
+    with pytest.raises(tw.ScheduleError, match="may be empty"):
+        sch.transform_block_layout("S", lambda a, b: (a ^ b % 2, b))
+    check(sch, junk(), expected=0)

@@ -18,7 +18,6 @@ BATCH = 50
 
 def run_batch(seeds):
     faulthandler.enable()
-    gc.freeze()
     gc.set_threshold(50_000)
     accepted, failed = Counter(), 0
     with tempfile.TemporaryDirectory() as folder:
@@ -33,6 +32,7 @@ def run_batch(seeds):
 
 
 def main(count=20_000, first=0, processes=None):
+    gc.freeze()
     seeds = range(first, first + count)
     accepted, failed = Counter(), 0
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:

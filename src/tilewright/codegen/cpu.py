@@ -149,7 +149,8 @@ def emit_module(lowered: PrimFunc, outputs: tuple[Buffer, ...], cpu: CpuTarget, 
         entry.claim_scratch()
     entry.body(lowered.body)
     entry.code.do(f"ret {constant(abi.OK, 'int32')}")
-    main = entry.code.definition(f"i32 @{symbol}({', '.join(map(str, [CONTEXT, *arguments]))}) noinline #0")
+    # The checks run once a call and hold no loop. Optimising them would be a third of a small kernel's compile time.
+    main = entry.code.definition(f"i32 @{symbol}({', '.join(map(str, [CONTEXT, *arguments]))}) noinline optnone #0")
     return "\n\n".join(
         [*module.functions, main, _packed(symbol, arguments), *module.declarations.values(), attributes(cpu)]
     )

@@ -45,7 +45,11 @@ def optimise(text: str, cpu: CpuTarget) -> Any:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite never frees a pass manager: the base class that it lists first hides the method that would.
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
     return module
 
 

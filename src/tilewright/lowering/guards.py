@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.analysis.intervals import Interval, Ranges, loop_range
+from tilewright.analysis.intervals import Interval, Ranges, interval, loop_range
 from tilewright.analysis.linear import Linear, simplify, slack
 from tilewright.hardware import CpuTarget
+from tilewright.ir.dtypes import is_integer
 from tilewright.ir.expr import TRUE, Const, Expr, Select, Var, all_of, conjuncts, maximum, minimum, select, static
 from tilewright.ir.rewrite import map_body, map_expr, substitute_body, with_exprs
 from tilewright.ir.stmt import Alloc, Body, For, If, Let, Stmt, loads, subexpressions, variables, walk
@@ -120,6 +121,8 @@ def _edge(tile: For) -> Body:
 def separate_edges(body: Body, ranges: Ranges | None = None) -> Body:
     ranges, result = ranges or {}, list[Stmt]()
     for stmt in body:
+        if isinstance(stmt, Let) and is_integer(stmt.var.dtype):
+            ranges = {**ranges, stmt.var: interval(stmt.value, ranges)}
         if isinstance(stmt, For) and _is_tile(stmt):
             full, fast = ([], ()) if "edge" in stmt.annotations else _versions(stmt, ranges)
             result.append(If(all_of(full), fast, _edge(stmt)) if full else stmt)

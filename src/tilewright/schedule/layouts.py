@@ -31,7 +31,7 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.index_map import IndexMap
-from tilewright.ir.reduction import as_update, identity, single_store
+from tilewright.ir.reduction import as_update, identity, may_be_empty, single_store
 from tilewright.ir.rewrite import map_expr, redirect, substitute, substitute_body
 from tilewright.ir.stmt import Alloc, Axis, Block, PrimFunc, Stmt, Store, loads, variables
 from tilewright.schedule.common import (
@@ -155,6 +155,10 @@ def transform_block_layout(block: Cursor[Block], index_map: IndexMap) -> PrimFun
             f"the reduction must still start where `{index}` is 0",
             stmt,
         )
+    if stmt.init and may_be_empty(stmt):
+        empty = Context().given(~all_of(size > 0 for size in may_be_empty(stmt)))
+        still_empty = ~all_of(axis.extent > 0 for axis in axes if axis.kind == "reduce")
+        require(proves(empty, still_empty), "its reduction may be empty, and the new axes would hide that", stmt)
     body, init = (substitute_body(each, solution) for each in (stmt.body, stmt.init))
     func = top.replace(
         loops_over(replace(stmt, axes=tuple(axes), body=body, init=init), {}, Context(), keep_units=True)
