@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.ops import recycling
 
 PAIRS = {
     "softmax": (lambda x, w, b: ops.softmax(x), lambda x, w, b: x.softmax(-1)),
@@ -51,6 +52,23 @@ def test_softmax_of_extremes_in_place():
     x = np.array([[3e38, 3e38, -3e38], [-np.inf, -1e4, -1e4], [0, np.nan, 1], [-np.inf] * 3], np.float32)
     assert ops.softmax(x, out=x) is x
     np.testing.assert_array_equal(x, [[0.5, 0.5, 0], [0, 0.5, 0.5], [np.nan] * 3, [np.nan] * 3])
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_large_results_memory_is_reused_only_after_its_last_view_dies(kind):
+    x = kind(np.zeros((1024, 1024), np.float32))
+    view = ops.softmax(x)[:1]
+    address = np.asarray(view).ctypes.data
+    other = ops.rms_norm(x, None)
+    assert (view == 2**-10).all() and not other.any()
+    del view
+    assert np.asarray(ops.softmax(x)).ctypes.data == address
+
+
+def test_idle_memory_is_capped():
+    loans = [recycling.recycled_bytes(100 << 20) for _ in range(4)]
+    del loans
+    assert 200 << 20 <= sum(block.size for block in recycling._idle.values()) <= recycling.MOST_IDLE_BYTES
 
 
 def test_bad_input_is_named():

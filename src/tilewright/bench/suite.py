@@ -33,6 +33,8 @@ AT_CEILING = 0.9
 TOLERANCE = 1e-4
 MEMORY_LENGTHS = (2048, 20480)
 _FINALISTS = 2
+# With this many operations to a byte, no machine's bandwidth is the limit.
+_COMPUTE_BOUND = 40
 
 
 @dataclass
@@ -96,7 +98,9 @@ def _rotation(first: Call, prepare: Callable[[], Call], copies: int) -> Call:
 def _ceiling(case: Case, seconds: float) -> tuple[str, float]:
     """The ceiling that the case comes nearest to, and its share of that. Pairs of int16 take one float32's place."""
     arithmetic = case.operations / seconds / (fma_ceiling() * (2 if case.is_exact else 1))
-    memory = case.traffic / seconds / bandwidth_ceiling(case.traffic * _copies(case, case.dtype))
+    memory = 0.0
+    if case.operations < _COMPUTE_BOUND * case.traffic:
+        memory = case.traffic / seconds / bandwidth_ceiling(case.traffic * _copies(case, case.dtype))
     return ("2×FMA" if case.is_exact else "FMA", arithmetic) if arithmetic >= memory else ("bandwidth", memory)
 
 

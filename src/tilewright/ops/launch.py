@@ -5,6 +5,7 @@ Each operator has a cached `plan_*` function from shapes and element types to a 
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from tilewright.driver.kernel import Kernel
 from tilewright.errors import ArgumentError
 from tilewright.hardware import CpuTarget
 from tilewright.ir import dtypes
+from tilewright.ops.recycling import LEAST_BYTES, recycled_bytes
 from tilewright.runtime.arrays import as_numpy
 
 Array = Any
@@ -112,6 +114,17 @@ def _write(operator: str, launch: Launch, inputs: list[Array], out: Array) -> No
         target[...] = result.reshape(launch.shape)
 
 
+def _empty(shape: Shape, dtype: str, like: Array) -> Array:
+    size = math.prod(shape) * dtypes.BYTES[dtype]
+    if type(like) is np.ndarray:
+        kind = dtypes.NUMPY[dtype]
+        return np.empty(shape, kind) if size < LEAST_BYTES else recycled_bytes(size).view(kind).reshape(shape)
+    torch = sys.modules["torch"]
+    if size < LEAST_BYTES:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    return torch.from_numpy(recycled_bytes(size)).view(getattr(torch, dtype)).view(shape).detach()
+
+
 def run(operator: str, launch: Launch, inputs: list[Array], out: Array | None) -> Array:
     """The result, in `out` or in a new array of the first input's kind."""
     first = inputs[0]
@@ -120,10 +133,6 @@ def run(operator: str, launch: Launch, inputs: list[Array], out: Array | None) -
     if out is not None:
         _write(operator, launch, inputs, array("out", out))
         return out
-    if type(first) is np.ndarray:
-        out = np.empty(launch.shape, dtypes.NUMPY[launch.dtype])
-    else:
-        torch = sys.modules["torch"]
-        out = torch.empty(launch.shape, dtype=getattr(torch, launch.dtype), device="cpu")
+    out = _empty(launch.shape, launch.dtype, first)
     launch.kernel(*inputs, out if launch.output_view is None else out.reshape(launch.output_view), *launch.scalars)
     return out

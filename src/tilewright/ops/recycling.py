@@ -1,0 +1,42 @@
+"""Memory for large results. Faulting in fresh pages takes longer than a row operator, so dead ones are reused."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+LEAST_BYTES = 4 << 20
+MOST_IDLE_BYTES = 256 << 20
+_ALIGNMENT = 64
+
+# Finalisers run at any moment on any thread, so each change to this is one atomic step, and there is no lock.
+_idle: dict[int, NDArray[np.uint8]] = {}
+
+
+class _Loan:
+    """The owner of a result's memory. Every view of the result keeps it alive."""
+
+    def __init__(self, block: NDArray[np.uint8], size: int) -> None:
+        start = block.ctypes.data + -block.ctypes.data % _ALIGNMENT
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start, False)}
+        weakref.finalize(self, _give_back, block).atexit = False
+
+
+def _give_back(block: NDArray[np.uint8]) -> None:
+    if block.size <= MOST_IDLE_BYTES:
+        _idle[id(block)] = block
+    while sum(each.size for each in _idle.copy().values()) > MOST_IDLE_BYTES:
+        with contextlib.suppress(KeyError, StopIteration):
+            del _idle[next(iter(_idle.copy()))]
+
+
+def recycled_bytes(size: int) -> NDArray[Any]:
+    """Uninitialised bytes, from the block that died last among those that fit closely, if there is one."""
+    for key, block in reversed(_idle.copy().items()):
+        if size <= block.size - _ALIGNMENT <= size * 1.25 and (taken := _idle.pop(key, None)) is not None:
+            return np.asarray(_Loan(taken, size))
+    return np.asarray(_Loan(np.empty(size + _ALIGNMENT, np.uint8), size))
