@@ -1,0 +1,1 @@
+"""Launching PTX: on an NVIDIA GPU, or in the emulator."""

@@ -1,0 +1,60 @@
+"""What one call of a GPU kernel launches, once its sizes are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilewright.ir.expr import Buffer, Var
+
+ALIGNMENT = 16
+"""Every buffer that reaches a kernel starts at a multiple of this many bytes."""
+
+Dim3: TypeAlias = tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    """A number, passed in the bytes of its type."""
+
+    dtype: str
+    value: bool | int | float
+
+
+@dataclass(frozen=True, slots=True)
+class Scratch:
+    """A pointer to the plan's scratch buffer with this number. Its contents start undefined."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorSlot:
+    """A pointer to three int64 that start as zero: a status from `abi`, an index and an extent."""
+
+
+Argument: TypeAlias = Buffer | Scalar | Scratch | ErrorSlot
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One launch. A step whose grid is empty is skipped."""
+
+    entry: str
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Launches in order, and the name and size in bytes of each scratch buffer."""
+
+    steps: tuple[Step, ...]
+    scratch: tuple[tuple[str, int], ...] = ()
+
+
+Planner: TypeAlias = Callable[[Mapping[Var, Any]], Plan]
+"""From the values of a function's sizes, strides and scalar parameters."""
