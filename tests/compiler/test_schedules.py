@@ -224,3 +224,19 @@ def test_inlining_cannot_explode():
     with pytest.raises(tw.ScheduleError, match="the limit is 2,000"):
         for n in range(1, 39):
             sch.compute_inline(f"X{n}")
+
+
+def test_a_buffer_allocated_between_a_producer_and_its_inlined_consumer():
+    sch = schedule("""
+    def f(A: T.Buffer((4,)), D: T.Buffer((4,))):
+        for i in range(4):
+            B = T.alloc_buffer((4,))
+            with T.block("B"): B[i] = A[i] * 2
+            C = T.alloc_buffer((4,))
+            with T.block("C"):
+                vi = T.axis.spatial(4, i)
+                C[vi] = B[vi] + 1
+            D[i] = C[i]
+    """)
+    sch.reverse_compute_inline("C")
+    check(sch, small(4), junk(4), expected=small(4) * 2 + 1)

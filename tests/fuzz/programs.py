@@ -17,11 +17,15 @@ class Program:
         self.params = {"Sizes": (("m", "n", "p"), "bool")}
         self.locals, self.lines = {}, []
         self.latest = self.made = None
+        self.wants_epilogue = False
         stages = random.choice((1, 2, 2, 2, 3, 3))
         kinds = [self.elementwise] * 5 + [self.contraction] * 4 + [self.reduction] * 3
         kinds += [
             self.stencil,
             self.stencil,
+            self.addition,
+            self.gram,
+            self.pooling,
             self.in_place,
             self.scan,
             self.triangle,
@@ -31,7 +35,7 @@ class Program:
         ]
         for stage in range(stages):
             self.is_last = stage == stages - 1
-            random.choice(kinds)()
+            random.choice([self.elementwise, self.addition] if self.wants_epilogue else kinds)()
             self.latest = self.made
         if self.latest[0] in self.locals:
             self.params[self.latest[0]] = (self.locals.pop(self.latest[0]), self.dtype)
@@ -103,6 +107,7 @@ class Program:
             self.lines += [loops("v", order), *(f"    {line}" for line in guarded)]
 
     def elementwise(self):
+        self.wants_epilogue = False
         source, dims = self.source()
         out = self.random.sample(dims, len(dims)) if self.random.random() < 0.3 else list(dims)
         out += [dim for dim in "mnp" if dim not in out][: self.random.random() < 0.1 or not out]
@@ -114,7 +119,14 @@ class Program:
         forms += [f"T.if_then_else({y} > 0, {x}, v{out[0]} % 3)", f"T.min(T.max({x}, 0), 4)"]
         self.nest(out, [f"{self.at(self.result(out), out)} = {self.random.choice(forms)}"])
 
+    def addition(self):
+        self.wants_epilogue = False
+        source, dims = self.source()
+        x, y = self.at(source, dims), self.at(self.input(dims), dims)
+        self.nest(dims, [f"{self.at(self.result(dims), dims)} = {x} + {y}"])
+
     def _reduce(self, dims, summed, term):
+        self.wants_epilogue = self.random.random() < 0.3
         op = self.random.choice(["{} + {}"] * 4 + ["T.max({}, {})", "T.min({}, {})", "{} - {}"])
         start = self.random.choice(["0", "0", "0", "5", None, "input"])
         start = self.at(self.input(dims), dims) if start == "input" else start
@@ -129,6 +141,25 @@ class Program:
         dims = self.random.choice([(k, b), (b, k)])
         x, y = self.at(source, (a, k)), self.at(self.input(dims), dims)
         self._reduce((a, b), (k,), self.random.choice([f"{x} * {y}"] * 3 + [f"({x} + {y})"]))
+
+    def gram(self):
+        """One buffer is both operands."""
+        source, (a, k) = self.source(2)
+        self.locals[name := f"G{len(self.lines)}"] = (a, a)
+        target = self.at(name, (a, "q"))
+        term = f"{source}[v{a}, v{k}] * {source}[vq, v{k}]"
+        self.nest((a, ("q", a)), [f"{target} += {term}"], (k,), f"{target} = 0")
+        self.nest((a, k), [f"{self.at(self.result((a, k)), (a, k))} = {name}[v{a}, v{k} % {a}]"])
+
+    def pooling(self):
+        """A padded copy, then strided windows of it."""
+        source, (a, b) = self.source(2)
+        stride, width = self.random.choice((1, 2, 3)), self.random.choice((2, 3))
+        wide = f"{stride} * {b} + {width}"
+        self.locals[padded := f"P{len(self.lines)}"] = (a, wide)
+        value = f"T.if_then_else(1 <= vw and vw <= {b}, {source}[v{a}, vw - 1], 0)"
+        self.nest((a, ("w", wide)), [f"{padded}[v{a}, vw] = {value}"])
+        self._reduce((a, b), [("r", width)], f"{padded}[v{a}, {stride} * v{b} + vr]")
 
     def reduction(self):
         source, dims = self.source()

@@ -86,7 +86,8 @@ class Steps:
         self._sch.merge(*self._pick(list(zip(self._loops(), self._loops(), strict=False))))
 
     def fission(self):
-        self._sch.fission(self._loop(), self._pick((1, 1, 2, 3)))
+        loop = self._pick([each for each in self._loops() if len(self._sch.get(each).body) > 1])
+        self._sch.fission(loop, self._pick((1, 1, 1, 2, 3)))
 
     def add_unit_loop(self):
         self._sch.add_unit_loop(self._pick([self._block(), self._loop()]))
@@ -229,8 +230,7 @@ class Steps:
 
 NAMES = [name for name in vars(Steps) if not name.startswith("_")]
 _COMMON = {"split": 7, "reorder": 3, "compute_at": 5, "reverse_compute_at": 5, "vectorize": 4, "tensorize": 6}
-_COMMON |= dict.fromkeys(
-    ("fuse", "parallel", "rfactor", "cache_write", "fuse_reduction_epilogue", "fission", "merge"), 2
-)
+_COMMON |= dict.fromkeys(("fuse", "parallel", "rfactor", "cache_write", "merge"), 2)
+_COMMON |= dict.fromkeys(("fuse_reduction_epilogue", "fission"), 3)
 _COMMON |= dict.fromkeys(("compose_reduction", "reverse_compute_inline", "decompose_reduction"), 2)
 WEIGHTS = [_COMMON.get(name, 1) for name in NAMES]

@@ -124,4 +124,4 @@ def reverse_compute_inline(block: Cursor[Block]) -> PrimFunc:
     )
     func = find_block(func, stmt.name).replace()
     alloc = find(func, made.buffer)
-    return alloc.replace() if alloc else func
+    return place_all(alloc.replace() if alloc else func, stmt.buffers, sink=False)

@@ -205,9 +205,8 @@ def stage(
     held = value if dtype is None else _narrowed(value, dtype)
     extents, element = _staged(block, value, index_map, label, held.dtype, scope)
     for load in loads(value):
-        require(
-            load.buffer not in top.stmt.stored, f"`{load.buffer.name}` changes inside the loops of `{stmt.name}`", stmt
-        )
+        fixed = load.buffer not in top.stmt.stored and load.buffer not in top.stmt.keys
+        require(fixed, f"`{load.buffer.name}` changes inside the loops of `{stmt.name}`", stmt)
     conditional = any(
         a.element in loads(value) and a.context.conditions != instances(block).conditions for a in accesses(block)
     )
