@@ -1,5 +1,6 @@
 """Faults that users of TVM, Halide, Exo, Triton and TileLang have reported, each with its right value."""
 
+import contextlib
 import mmap
 
 import numpy as np
@@ -170,8 +171,8 @@ def test_the_init_of_an_empty_reduction_keeps_its_guards(k):
 
 def test_an_index_map_cannot_hide_that_a_reduction_is_empty():
     sch = schedule("""
-    def f(S: T.Buffer(())):
-        for a, b in T.grid(0, 6):
+    def f(Sizes: T.Buffer(("n",)), S: T.Buffer(())):
+        for a, b in T.grid(T.min(n, 2), 6):
             with T.block("S"):
                 va, vb = T.axis.remap("RR", [a, b])
                 with T.init():
@@ -180,4 +181,56 @@ def test_an_index_map_cannot_hide_that_a_reduction_is_empty():
     """)
     with pytest.raises(tw.ScheduleError, match="may be empty"):
         sch.transform_block_layout("S", lambda a, b: (a ^ b % 2, b))
-    check(sch, junk(), expected=0)
+    check(sch, junk(0), junk(), expected=0)
+
+
+EMPTY_SUM = """
+def f(A: T.Buffer((4, 0)), Y: T.Buffer((4,))):
+    X = T.alloc_buffer((4,))
+    for i, k in T.grid(4, 0):
+        with T.block("X"):
+            vi, vk = T.axis.remap("SR", [i, k])
+            with T.init(): X[vi] = vi + 1
+            X[vi] += A[vi, vk]
+    for i in range(4): Y[i] = X[3 - i]
+    for i in range(4): Y[i] += X[i] * 10
+"""
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s: s.merge(s.get_loops("X")[0], s.get_loops("Y")[0]),
+        lambda s: s.compute_at("X", s.get_loops("Y_1")[0]),
+    ],
+)
+def test_the_init_of_an_empty_reduction_stays_ahead_of_its_readers(step):
+    with pytest.raises(tw.ScheduleError):
+        step(schedule(EMPTY_SUM))
+
+
+def test_a_guard_that_never_holds_spares_the_init_of_an_empty_reduction():
+    sch = schedule(EMPTY_SUM)
+    sch.split(sch.split(sch.get_loops("X")[1], [2, 5])[1], [4, None])
+    check(sch, junk(4, 0), junk(4), expected=[14, 23, 32, 41])
+
+
+def test_no_index_map_is_vouched_for_by_an_empty_reduction():
+    with pytest.raises(tw.ScheduleError, match="always empty"):
+        schedule(EMPTY_SUM).transform_block_layout("X", lambda i, k: (k, i * 2 + 1))
+
+
+@pytest.mark.parametrize("k", [0, "k"])
+def test_what_an_init_reads_is_not_staged_along_an_empty_axis(k):
+    sch = tw.Schedule(matmul(3, 2, k))
+    sch.fuse_reduction_epilogue("multiply", "finish")
+    with pytest.raises(tw.ScheduleError, match="the init needs"):
+        sch.reindex_cache_read("multiply", 0, "local", lambda i, j, k: (i, j, k))
+
+
+def test_an_empty_sum_does_not_start_from_an_addend_that_is_never_added():
+    text = EMPTY_SUM.split("    for i in")[0] + "    for i, k in T.grid(4, 0): A[i, k] = X[i] + Y[k]"
+    sch = schedule(text)
+    with contextlib.suppress(tw.ScheduleError):
+        sch.fuse_reduction_epilogue("X", "A")
+    check(sch, junk(4, 0), junk(4), expected=junk(4))

@@ -10,11 +10,11 @@ from tilewright.analysis.linear import simplify
 from tilewright.errors import Span
 from tilewright.ir import dtypes
 from tilewright.ir.caching import cached_property
-from tilewright.ir.cursor import Cursor, Path
-from tilewright.ir.expr import TRUE, Binary, Buffer, Const, Expr, Load, Select, Var, conjuncts
-from tilewright.ir.reduction import as_update, is_first_step
+from tilewright.ir.cursor import Cursor, Path, blocks
+from tilewright.ir.expr import TRUE, Binary, Buffer, Const, Expr, Load, Select, Var, all_of, conjuncts
+from tilewright.ir.reduction import as_update, init_nest, is_first_step, may_be_empty, reduction_loops
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.stmt import Alloc, Block, Body, For, If, Let, PrimFunc, Stmt, Store, loads, operands
+from tilewright.ir.stmt import Alloc, Block, Body, For, If, Let, PrimFunc, Stmt, Store, loads, operands, variables
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,3 +214,24 @@ def accesses(root: PrimFunc | Cursor[Stmt], buffers: Collection[Buffer] | None =
     if isinstance(root, PrimFunc):
         return list(_in_body(root.body, (), 0, ROOT, buffers))
     return list(_collect(root.stmt, root.path, context_at(root), buffers))
+
+
+def empty_inits(root: PrimFunc | Cursor[Stmt], buffers: Collection[Buffer]) -> dict[str, list[Access]]:
+    """By block, the accesses of the inits that run in place of an empty reduction loop below `root`.
+
+    No instance of the block makes them, so `accesses` omits them. Their paths lie under that loop, before its body.
+    """
+    found, depth = {}, 0 if isinstance(root, PrimFunc) else len(root.path)
+    for block in blocks(root, lambda stmt: not stmt.buffers.isdisjoint(buffers)):
+        stmt = block.stmt
+        for loop in reduction_loops(block)[:1] if stmt.init and may_be_empty(stmt) else ():
+            if len(loop.path) > depth and (inits := init_nest(block, loop, stmt.name)):
+                known = [extent for extent in may_be_empty(stmt) if variables(extent).isdisjoint(loop.stmt.keys)]
+                context = context_at(loop).given(~all_of(extent > 0 for extent in known))
+                found[stmt.name] = list(_in_body(inits, loop.path, -2, context, buffers))
+    return found
+
+
+def effects(root: PrimFunc | Cursor[Stmt], buffers: Collection[Buffer]) -> list[Access]:
+    """All that a dependence can involve: the accesses, then those of the inits of empty reductions."""
+    return accesses(root, buffers) + [access for found in empty_inits(root, buffers).values() for access in found]

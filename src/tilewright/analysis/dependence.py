@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.analysis.accesses import Access, Context, accesses
+from tilewright.analysis.accesses import Access, Context, effects
 from tilewright.analysis.sets import Point, Query, precedes, same
 from tilewright.ir.cursor import Cursor
 from tilewright.ir.expr import Buffer, Expr
@@ -62,9 +62,20 @@ def runs_before(a: Access, at: Point, b: Access, bt: Point) -> str:
     return precedes(at.loops[loops], bt.loops[loops], or_equal=a.order < b.order)
 
 
+def flows(found: Sequence[Access], shared: int) -> bool:
+    """Whether a read among the accesses may see one of their writes, within an iteration of `shared` loops."""
+    pairs = (Dependence(a, b) for a in found if a.is_write for b in found if not b.is_write and a.buffer is b.buffer)
+    return any(in_order(pair, shared) for pair in pairs)
+
+
+def in_order(pair: Dependence, shared: int) -> bool:
+    """Whether the first access may touch an element before the second does, within an iteration of `shared` loops."""
+    return meets(pair, shared, lambda a, b: runs_before(pair.first, a, pair.second, b))
+
+
 def _outliving(loop: Cursor[For]) -> list[Access]:
     """The accesses in a loop to what it writes, apart from buffers that are fresh in each iteration."""
-    return accesses(loop, loop.stmt.stored - loop.stmt.keys)
+    return effects(loop, loop.stmt.stored - loop.stmt.keys)
 
 
 def carried(loop: Cursor[For], ignore: Callable[[Dependence], bool] = lambda _: False) -> Dependence | None:
@@ -77,9 +88,15 @@ def carried(loop: Cursor[For], ignore: Callable[[Dependence], bool] = lambda _: 
     )
 
 
+def _is_in_body(access: Access, level: int, count: int) -> bool:
+    """Whether an access is within `count` nested loops from a level down, and not an init that stands in for one."""
+    return all(branch >= 0 for branch, _ in access.path[level : level + count])
+
+
 def reversed_by(top: Cursor[For], permutation: Sequence[int]) -> Dependence | None:
     """A dependence that would run backwards if the loops from `top` down were put in the order of `permutation`."""
-    depth, found = len(top.loops), _outliving(top)
+    depth = len(top.loops)
+    found = [each for each in _outliving(top) if _is_in_body(each, len(top.path), len(permutation))]
 
     def swapped(a: Point, b: Point) -> str:
         x, y = (point.loops[depth : depth + len(permutation)] for point in (a, b))

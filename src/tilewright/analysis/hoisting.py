@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.analysis.accesses import accesses, context_at, instances
-from tilewright.analysis.dependence import candidates, is_subset, meets, runs_before
+from tilewright.analysis.dependence import candidates, in_order, is_subset
 from tilewright.ir.cursor import Cursor, blocks
 from tilewright.ir.expr import all_of
 from tilewright.ir.reduction import init_nest, may_be_empty, reduction_loops
@@ -26,7 +26,7 @@ def hoist_init(block: Cursor[Block], loop: Cursor[For], name: str, update_name: 
         first, second = pair.first, pair.second
         if first in own and first.path != second.path:
             continue
-        if meets(pair, depth, lambda a, b, p=pair: runs_before(p.first, a, p.second, b)):  # type: ignore[misc]
+        if in_order(pair, depth):
             return f"`{first.element}` is used inside it before the init reaches that element"
 
     update = replace(block.stmt, name=update_name, init=(), read_order=())

@@ -176,13 +176,22 @@ def _divide(value: Linear, divisor: int, ranges: Ranges) -> tuple[Linear, Linear
 
 
 def _recombine(value: Linear, ranges: Ranges) -> Linear:
-    """Turn `x // c * c + x % c` back into `x`."""
+    """Turn `x // c * c + x % c` back into `x`, also where `x` is a remainder that `x % c` no longer shows."""
     for atom, coefficient in value.terms.items():
-        if parts := _by_constant(atom, "floormod"):
-            quotient = linear(Binary("floordiv", parts[0], Const(parts[1]), INDEX), ranges) * (coefficient * parts[1])
+        if not (parts := _by_constant(atom, "floormod")):
+            continue
+        dividend, divisor = parts
+        dividends = [each[0] for other in value.terms if (each := _by_constant(other, "floordiv"))]
+        remainders = [
+            x
+            for x in dividends
+            if (each := _by_constant(x, "floormod")) and (each[0], each[1] % divisor) == (dividend, 0)
+        ]
+        for whole in (dividend, *remainders):
+            quotient = linear(Binary("floordiv", whole, Const(divisor), INDEX), ranges) * (coefficient * divisor)
             if quotient.terms and atom not in quotient.terms and quotient.terms.items() <= value.terms.items():
                 rest = value - quotient - Linear({atom: coefficient})
-                return _recombine(rest + linear(parts[0], ranges) * coefficient, ranges)
+                return _recombine(rest + linear(whole, ranges) * coefficient, ranges)
     return value
 
 

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.analysis.accesses import Access, Context, accesses, context_at, instances
-from tilewright.analysis.dependence import candidates, meets, runs_before
+from tilewright.analysis.dependence import candidates, in_order, meets
 from tilewright.analysis.linear import simplify
 from tilewright.analysis.regions import Range
 from tilewright.analysis.safety import in_range
 from tilewright.analysis.sets import Point, either, proves
 from tilewright.errors import ScheduleError
 from tilewright.ir.cursor import Cursor
-from tilewright.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, Var, all_of
+from tilewright.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, Load, Var, all_of
 from tilewright.ir.reduction import as_update, single_store
-from tilewright.ir.rewrite import substitute, substitute_body
+from tilewright.ir.rewrite import map_body, map_expr, substitute, substitute_body, with_exprs
 from tilewright.ir.stmt import Alloc, Axis, Block, Body, For, Let, Stmt, Store, variables, walk
 
 Namer = Callable[[str], str]
@@ -139,7 +139,7 @@ def require_any_order(block: Cursor[Block]) -> None:
         starts = pair.first.context.in_init or pair.second.context.in_init
         clash = not pair.commutes and meets(pair, depth, differ(spatial if starts else list(stmt.bindings)))
         if pair.second.context.in_init and not pair.first.context.in_init:
-            clash = clash or meets(pair, depth, lambda a, b, p=pair: runs_before(p.first, a, p.second, b))  # type: ignore[misc]
+            clash = clash or in_order(pair, depth)
         require(not clash, f"the order of the iterations of `{stmt.name}` matters: {pair}", pair.write.stmt)
     if stmt.init and stmt.axes_of("reduce"):
         require(
@@ -170,11 +170,17 @@ def loops_over(block: Block, ranges: Mapping[Var, Range], context: Context, *, k
 
 def new_nest(name: str, extents: Mapping[Var, Expr], store: Store) -> Stmt:
     """A spatial block with plain loops, which does the store for every value of the variables."""
+    return partial_nest(name, extents, store, {}, Context())
+
+
+def partial_nest(
+    name: str, extents: Mapping[Var, Expr], store: Store, ranges: Mapping[Var, Range], context: Context
+) -> Stmt:
+    """As `new_nest`, over ranges of the variables, at a place with the given context."""
     fresh = {var: Var(var.name) for var in extents}
     axes = tuple(Axis(fresh[var], "spatial", extent, ONE) for var, extent in extents.items())
-    return loops_over(
-        Block(name, axes, substitute_body((store,), fresh), span=store.span), {}, Context(), keep_units=True
-    )
+    block = Block(name, axes, substitute_body((store,), fresh), span=store.span)
+    return loops_over(block, {fresh[var]: span for var, span in ranges.items()}, context, keep_units=True)
 
 
 def copy_nest(name: str, target: Buffer, source: Buffer, ranges: Sequence[Range], at: Cursor[Stmt]) -> Stmt:
@@ -182,6 +188,22 @@ def copy_nest(name: str, target: Buffer, source: Buffer, ranges: Sequence[Range]
     indices = tuple(axis.var for axis in axes)
     block = Block(name, axes, (Store(target, indices, source[indices], span=at.stmt.span),), span=at.stmt.span)
     return loops_over(block, dict(zip(indices, ranges, strict=True)), context_at(at), keep_units=True)
+
+
+def redirect_loads(stmt: Stmt, old: Buffer, new: Buffer) -> Stmt:
+    """Make a statement read `new` for `old`, and write what it wrote before."""
+
+    def change(expr: Expr) -> Expr:
+        return map_expr(expr, lambda node: new[node.indices] if isinstance(node, Load) and node.buffer is old else node)
+
+    def rule(each: Stmt) -> Stmt:
+        if isinstance(each, Store):
+            return replace(each, indices=tuple(map(change, each.indices)), value=change(each.value))
+        if isinstance(each, Block):
+            each = replace(each, read_order=tuple(new if buffer is old else buffer for buffer in each.read_order))
+        return with_exprs(each, change)
+
+    return map_body((stmt,), rule, lambda each: old in each.loaded)[0]
 
 
 def independent(a: Stmt, b: Stmt) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.analysis.accesses import accesses, instances
+from tilewright.analysis.accesses import accesses, empty_inits, instances
 from tilewright.analysis.allocation import place_all
 from tilewright.analysis.dependence import is_injective, is_subset
 from tilewright.analysis.inverse import invert
@@ -53,6 +53,17 @@ def _with_inputs_ready(reduction: Cursor[Block], epilogue: Cursor[Block]) -> Pri
     return place_all(func, frozenset().union(*(stmt.buffers for stmt in early)), sink=False)
 
 
+def _require_same_domain_when_empty(
+    reduction: Cursor[Block], epilogue: Cursor[Block], element: Load, top: Cursor[Stmt]
+) -> None:
+    """With no steps to take, the init must still write just the elements that the epilogue reads."""
+    stores = [a for a in empty_inits(reduction.func, {element.buffer}).get(reduction.stmt.name, ()) if a.is_write]
+    require(len(stores) == 1 and top.contains(reduction_loops(reduction)[0]), "the init is stranded")
+    empty = ~all_of(size > 0 for size in may_be_empty(reduction.stmt))
+    written, read = (stores[0].context, stores[0].indices), (instances(epilogue).given(empty), element.indices)
+    require(is_subset(written, read, len(top.loops)) and is_subset(read, written, len(top.loops)), "the domains differ")
+
+
 def _start_from_addend(reduction: Cursor[Block], epilogue: Cursor[Block]) -> PrimFunc:
     source, sink, nest = reduction.stmt, epilogue.stmt, own_nest(epilogue)
     made, store, start, top = only_store(source), only_store(sink), init_value(source), _beside(reduction, nest)
@@ -93,6 +104,8 @@ def _start_from_addend(reduction: Cursor[Block], epilogue: Cursor[Block]) -> Pri
         is_subset((nonempty, element.indices), (inits, made.indices), depth) and not loads(sink.predicate),
         "the domains differ",
     )
+    if may_be_empty(source):
+        _require_same_domain_when_empty(reduction, epilogue, element, top)
     solution = invert(extents_of(sink.axes), element.indices, made.indices)
     require(solution is not None, "not one-to-one")
     axes = {var: simplify(value) for var, value in (solution or {}).items()}

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.analysis.accesses import accesses
+from tilewright.analysis.accesses import accesses, effects
 from tilewright.analysis.allocation import place_all
-from tilewright.analysis.dependence import Dependence, candidates, meets, runs_before
+from tilewright.analysis.dependence import candidates, flows, in_order, is_subset, is_written_first
 from tilewright.analysis.inverse import invert
 from tilewright.analysis.linear import simplify
 from tilewright.errors import ScheduleError
 from tilewright.ir.cursor import Cursor, find, find_block
 from tilewright.ir.expr import Buffer, Expr, Load
 from tilewright.ir.rewrite import map_body, map_expr, substitute, with_exprs
-from tilewright.ir.stmt import Block, PrimFunc, Stmt, loads, subexpressions, variables
+from tilewright.ir.stmt import Alloc, Block, PrimFunc, Stmt, loads, operands, subexpressions, variables
 from tilewright.schedule.common import (
     extents_of,
     only_store,
     own_nest,
+    redirect_loads,
     require,
     require_any_order,
     require_axes_in_range,
@@ -28,6 +30,7 @@ from tilewright.schedule.common import (
 from tilewright.schedule.placement import axes_at, element_read, follow, pure_producer
 
 _LARGEST_INLINED = 2000
+_DEEPEST_INLINED = 400
 
 
 def _without_block(func: PrimFunc, name: str, buffer: Buffer) -> PrimFunc:
@@ -37,11 +40,42 @@ def _without_block(func: PrimFunc, name: str, buffer: Buffer) -> PrimFunc:
     return alloc.replace() if alloc else func
 
 
+def _with_own_output(block: Cursor[Block]) -> Cursor[Block]:
+    """Where a block is one of several that update a buffer in turn, give its result a new buffer, if that is sound."""
+    stmt, store, nest = block.stmt, only_store(block.stmt), own_nest(block)
+    buffer, depth = store.buffer, len(nest.loops)
+    if all(access.is_under(block) for access in accesses(block.func, {buffer}) if access.is_write):
+        return block
+    later = [nest.sibling(n) for n in range(nest.index + 1, len(nest.siblings)) if buffer in nest.siblings[n].buffers]
+    served = later[: next((n + 1 for n, each in enumerate(later) if buffer in each.stmt.stored), len(later))]
+    own, theirs = accesses(nest, {buffer}), [access for each in served for access in effects(each, {buffer})]
+    writes, overwrites = ([access for access in found if access.is_write] for found in (own, theirs))
+    dies = any(each.key is buffer for each in nest.siblings) and not overwrites
+    replaced = all(
+        any(is_subset((a.context, a.indices), (b.context, b.indices), depth) for b in overwrites) for a in writes
+    )
+    reached = all(access.is_write or is_written_first(access, writes, depth) for access in theirs)
+    if not (dies or (overwrites and replaced)) or not reached or flows(own, depth) or flows(theirs, depth):
+        return block
+    result = Buffer(buffer.name, buffer.shape, buffer.dtype)
+    nest = own_nest(find_block(block.replace(replace(stmt, body=(replace(store, buffer=result),))), stmt.name))
+    body = list(nest.siblings)
+    for each in served:
+        body[each.index] = redirect_loads(each.stmt, buffer, result)
+    body.insert(nest.index, Alloc(result, span=stmt.span))
+    return find_block(nest.with_siblings(tuple(body)), stmt.name)
+
+
 def compute_inline(block: Cursor[Block]) -> PrimFunc:
+    require(
+        not block.stmt.init and not block.stmt.axes_of("reduce"),
+        f"block `{block.stmt.name}` is a reduction",
+        block.stmt,
+    )
+    block = _with_own_output(block)
     stmt = block.stmt
-    require(not stmt.init and not stmt.axes_of("reduce"), f"block `{stmt.name}` is a reduction", stmt)
     store, reads = pure_producer(block)
-    _require_modest(store.value, max(Counter(read.stmt for read in reads).values(), default=0), stmt)
+    _require_modest(store.value, [read.stmt for read in reads], stmt)
     for read in reads:
         require_in_bounds(read)
     require_axes_in_range(block)
@@ -51,15 +85,6 @@ def compute_inline(block: Cursor[Block]) -> PrimFunc:
     require(
         variables(*store.exprs) <= known, f"block `{stmt.name}` uses a variable that its consumers cannot see", stmt
     )
-    depth, inputs = len(alloc.loops), frozenset(load.buffer for load in loads(store.value))
-    found = accesses(block.func, inputs)
-    for pair in candidates([a for a in found if a.is_under(block)], [a for a in found if a.is_write]):
-        inside = pair.first.context.shared_loops(pair.second.context) >= depth
-        if inside and _may_overwrite(pair, depth):
-            raise ScheduleError(
-                f"its input `{pair.first.element}` is overwritten later, by block `{pair.second.block_name}`",
-                pair.second.span,
-            )
     axes_at(stmt, store, store.indices)
 
     def inlined(node: Expr) -> Expr:
@@ -68,6 +93,20 @@ def compute_inline(block: Cursor[Block]) -> PrimFunc:
         return substitute(
             store.value, {var: simplify(value) for var, value in axes_at(stmt, store, node.indices).items()}
         )
+
+    depth, inputs = len(alloc.loops), frozenset(load.buffer for load in loads(store.value))
+    found = effects(block.func, inputs)
+    for pair in candidates([a for a in found if a.is_under(block)], [a for a in found if a.is_write]):
+        if pair.first.context.shared_loops(pair.second.context) < depth or not in_order(pair, depth):
+            continue
+        # The write is harmless if it also comes after the readers, which take over the reading.
+        readers = [a for a in effects(block.func, {store.buffer}) if not a.is_write]
+        moved = [replace(a, element=load, update=None) for a in readers for load in loads(inlined(a.element))]
+        if flows([pair.second, *moved], depth):
+            raise ScheduleError(
+                f"its input `{pair.first.element}` is overwritten later, by block `{pair.second.block_name}`",
+                pair.second.span,
+            )
 
     func = _without_block(block.func, stmt.name, store.buffer)
     body = map_body(
@@ -78,15 +117,22 @@ def compute_inline(block: Cursor[Block]) -> PrimFunc:
     return place_all(replace(func, body=body), inputs, sink=False)
 
 
-def _may_overwrite(pair: Dependence, depth: int) -> bool:
-    return meets(pair, depth, lambda a, b: runs_before(pair.first, a, pair.second, b))
+def _depth(*exprs: Expr) -> int:
+    depth, level = 0, list(exprs)
+    while level:
+        depth, level = depth + 1, [part for expr in level for part in operands(expr)]
+    return depth
 
 
-def _require_modest(value: Expr, uses: int, at: Stmt) -> None:
-    size = uses * sum(1 for _ in subexpressions(value))
+def _require_modest(value: Expr, readers: Sequence[Stmt], at: Stmt) -> None:
+    """`readers` lists a statement once for each copy of the value that it would get."""
+    uses = Counter(readers)
+    size = max(uses.values(), default=0) * sum(1 for _ in subexpressions(value))
     require(
         size <= _LARGEST_INLINED, f"inlining would write {size:,} operations; the limit is {_LARGEST_INLINED:,}", at
     )
+    depth = _depth(value) + _depth(*(expr for reader in uses for expr in reader.exprs))
+    require(depth <= _DEEPEST_INLINED, f"inlining would nest operations more than {_DEEPEST_INLINED} deep", at)
 
 
 def reverse_compute_inline(block: Cursor[Block]) -> PrimFunc:
@@ -110,7 +156,7 @@ def reverse_compute_inline(block: Cursor[Block]) -> PrimFunc:
     made, reads = pure_producer(producer)
     for read in reads:
         require(read.is_under(block), f"block `{read.block_name}` also reads `{made.buffer.name}`", read.stmt)
-    _require_modest(made.value, len(reads), stmt)
+    _require_modest(made.value, [read.stmt for read in reads], stmt)
     require_any_order(producer)
     func = follow(producer, block)
     moved, element = find_block(func, stmt.name), element_read(stmt, made.buffer)

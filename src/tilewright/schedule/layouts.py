@@ -32,7 +32,7 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.index_map import IndexMap
 from tilewright.ir.reduction import as_update, identity, may_be_empty, single_store
-from tilewright.ir.rewrite import map_expr, redirect, substitute, substitute_body
+from tilewright.ir.rewrite import map_body, map_expr, redirect, substitute, substitute_body, with_exprs
 from tilewright.ir.stmt import Alloc, Axis, Block, PrimFunc, Stmt, Store, loads, variables
 from tilewright.schedule.common import (
     Namer,
@@ -133,6 +133,13 @@ def _whole_producer(func: PrimFunc, buffer: Buffer) -> Block | None:
     return block if dict(zip(store.indices, buffer.shape, strict=True)) == extents_of(block.axes) else None
 
 
+def _with_plain_indices(stmt: Stmt) -> Stmt:
+    def tidy(node: Expr) -> Expr:
+        return Load(node.buffer, tuple(map(simplify, node.indices))) if isinstance(node, Load) else node
+
+    return with_exprs(stmt, lambda expr: map_expr(expr, tidy))
+
+
 def transform_block_layout(block: Cursor[Block], index_map: IndexMap) -> PrimFunc:
     stmt, top = block.stmt, plain_nest(block)
     require(
@@ -143,6 +150,9 @@ def transform_block_layout(block: Cursor[Block], index_map: IndexMap) -> PrimFun
     require_any_order(block)
     extents, indices = extents_of(stmt.axes), index_map(list(stmt.bindings))
     require(variables(*extents.values()) <= block.func.constants, "its extents vary", stmt)
+    # The map is checked on the block's instances. With none, nothing would vouch for it where the init runs.
+    never = stmt.init and proves(Context(), ~all_of(size > 0 for size in may_be_empty(stmt)))
+    require(not never, "its reduction is always empty", stmt, "Use decompose_reduction first.")
     targets, solution, is_real = _preimage(extents, indices, mapped_shape(extents, indices))
     axes = []
     for index, (var, extent) in zip(indices, targets.items(), strict=True):
@@ -159,7 +169,7 @@ def transform_block_layout(block: Cursor[Block], index_map: IndexMap) -> PrimFun
         empty = Context().given(~all_of(size > 0 for size in may_be_empty(stmt)))
         still_empty = ~all_of(axis.extent > 0 for axis in axes if axis.kind == "reduce")
         require(proves(empty, still_empty), "its reduction may be empty, and the new axes would hide that", stmt)
-    body, init = (substitute_body(each, solution) for each in (stmt.body, stmt.init))
+    body, init = (map_body(substitute_body(each, solution), _with_plain_indices) for each in (stmt.body, stmt.init))
     func = top.replace(
         loops_over(replace(stmt, axes=tuple(axes), body=body, init=init), {}, Context(), keep_units=True)
     )

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from tilewright.analysis.accesses import accesses, context_at
+from tilewright.analysis.accesses import context_at, effects
 from tilewright.analysis.allocation import place_all
 from tilewright.analysis.dependence import candidates, meets, reversed_by
 from tilewright.analysis.intervals import MAX_SIZE, Interval, loop_range
@@ -17,6 +17,7 @@ from tilewright.analysis.sets import proves
 from tilewright.errors import ScheduleError
 from tilewright.ir.cursor import Cursor, find_block, find_loop
 from tilewright.ir.expr import FALSE, ONE, Const, Expr, Var, all_of, ceildiv, maximum, minimum, static
+from tilewright.ir.reduction import may_be_empty
 from tilewright.ir.rewrite import clone, map_body, nest, redirect, substitute_body, with_exprs
 from tilewright.ir.stmt import Alloc, Block, Body, For, If, Let, PrimFunc, Stmt, Store, loads, variables, walk
 from tilewright.schedule.common import Namer, independent, require, require_in_scope, without_allocs
@@ -38,7 +39,11 @@ def _rebind(body: Body, values: Mapping[Var, Expr], ranges: dict[Var, Interval])
     """Substitute for loop variables, and tidy the axes that they feed. Loops of extent 1 stay visible in them."""
 
     def tidy(stmt: Stmt) -> Stmt:
-        return with_exprs(stmt, lambda expr: simplify(expr, ranges)) if isinstance(stmt, Block) else stmt
+        if not isinstance(stmt, Block):
+            return stmt
+        # An empty reduction's init obeys the guards that mention no reduction loop, so none may lose such a mention.
+        kept = stmt.predicate if stmt.init and may_be_empty(stmt) else None
+        return with_exprs(stmt, lambda expr: expr if expr is kept else simplify(expr, ranges))
 
     ranges = {var: (low, max(high, low + 1)) for var, (low, high) in ranges.items()}
     return map_body(substitute_body(body, values), tidy)
@@ -193,7 +198,7 @@ def partition(loop: Cursor[For], factors: Sequence[int | None], name: Namer) -> 
 def _require_separable(loop: Cursor[For], boundary: int, reason: str) -> None:
     """No statement from `boundary` on may depend on, or overwrite, what an earlier one does in a later iteration."""
     depth, level = len(loop.loops), len(loop.path)
-    found = accesses(loop, loop.stmt.stored)
+    found = effects(loop, loop.stmt.stored)
     before = [access for access in found if access.path[level][1] < boundary]
     for pair in candidates([access for access in found if access.path[level][1] >= boundary], before):
         if not pair.commutes and meets(pair, depth, lambda a, b: f"{a.loops[depth]} < {b.loops[depth]}"):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.analysis.accesses import Access, accesses, context_at, instances
+from tilewright.analysis.accesses import Access, accesses, context_at, empty_inits, instances
 from tilewright.analysis.allocation import place_all
 from tilewright.analysis.dependence import candidates, is_injective, is_subset, runs_before
 from tilewright.analysis.inverse import invert, is_image
@@ -32,15 +33,29 @@ from tilewright.schedule.common import (
 )
 
 
+def _sides(block: Cursor[Block], buffers: frozenset[Buffer]) -> tuple[list[Access], list[Access]]:
+    """The accesses of a block and of everything else, the inits of empty reductions included."""
+    found, inits = accesses(block.func, buffers), empty_inits(block.func, buffers)
+    own = [a for a in found if a.is_under(block)] + [
+        a for name in inits if name in block.stmt.keys for a in inits[name]
+    ]
+    return own, [a for a in itertools.chain(found, *inits.values()) if a not in own]
+
+
+def _instance(access: Access, block: Cursor[Block]) -> list[Expr]:
+    """The axes of the block at one of its accesses. An empty reduction's init has copies of the spatial ones."""
+    owner = block.stmt if access.is_under(block) else access.context.block
+    assert owner
+    return [access.context.expand(var) for var in owner.bindings]
+
+
 def _require_same_order(old: Cursor[Block], new: Cursor[Block], buffers: frozenset[Buffer], shared: int) -> None:
     """Each instance of a moved block must stay on the same side of every access that it conflicts with."""
-    before, after = accesses(old.func, buffers), accesses(new.func, buffers)
-    twins: dict[Access, Access] = {}
-    for is_moved in (True, False):
-        sides = [[a for a in found if a.is_under(block) == is_moved] for found, block in ((before, old), (after, new))]
-        twins.update(zip(*sides, strict=True))
-    axes = list(old.stmt.bindings)
-    for pair in candidates([a for a in before if a.is_under(old)], [a for a in before if not a.is_under(old)]):
+    before, after = _sides(old, buffers), _sides(new, buffers)
+    alike = list(map(len, before)) == list(map(len, after))
+    require(alike, "a reduction may be empty, and its init would not then run", old.stmt)
+    twins = dict(zip(itertools.chain(*before), itertools.chain(*after), strict=True))
+    for pair in candidates(*before):
         a, b, moved, stayed = pair.first, pair.second, twins[pair.first], twins[pair.second]
         if pair.commutes or a.context.shared_loops(b.context) < shared:
             continue
@@ -52,7 +67,7 @@ def _require_same_order(old: Cursor[Block], new: Cursor[Block], buffers: frozens
                 both([runs_before(b, other, a, was), runs_before(moved, now, stayed, other)]),
             ]
         )
-        instance = same(was.terms(map(a.context.expand, axes)), now.terms(map(moved.context.expand, axes)))
+        instance = same(was.terms(_instance(a, old)), now.terms(_instance(moved, new)))
         if query.possible(instance, same(was.terms(a.indices), other.terms(b.indices)), swapped):
             verb = "written" if b.is_write else "read"
             raise ScheduleError(

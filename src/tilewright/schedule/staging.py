@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.analysis.accesses import accesses, context_at, guards, instances
-from tilewright.analysis.dependence import is_injective, is_subset, is_written_first
+from tilewright.analysis.accesses import accesses, context_at, effects, guards, instances
+from tilewright.analysis.dependence import flows, is_injective, is_subset, is_written_first
 from tilewright.analysis.intervals import interval
 from tilewright.analysis.inverse import box_context
-from tilewright.analysis.regions import box
+from tilewright.analysis.regions import box, span_of
 from tilewright.analysis.safety import in_range
 from tilewright.analysis.sets import proves
 from tilewright.ir import dtypes
@@ -18,7 +18,7 @@ from tilewright.ir.expr import Buffer, Expr, Load, Unary, Var, all_of, cast
 from tilewright.ir.index_map import IndexMap
 from tilewright.ir.reduction import as_update, may_be_empty, reduction_loops, with_empty_inits
 from tilewright.ir.rewrite import map_body, map_expr, redirect, with_exprs
-from tilewright.ir.stmt import Alloc, Block, PrimFunc, Stmt, Store, loads, operands, variables, walk
+from tilewright.ir.stmt import Alloc, Block, PrimFunc, Stmt, Store, loads, operands, subexpressions, variables, walk
 from tilewright.schedule.common import (
     Namer,
     copy_nest,
@@ -26,6 +26,8 @@ from tilewright.schedule.common import (
     new_nest,
     only_store,
     outermost,
+    partial_nest,
+    redirect_loads,
     require,
     require_axes_in_range,
 )
@@ -53,14 +55,44 @@ def _around(func: PrimFunc, name: str, level: int) -> Cursor[Stmt]:
     return (*block.ancestors, block)[level - 1]
 
 
+def _outside_changes(block: Cursor[Block], buffers: set[Buffer]) -> Cursor[Stmt]:
+    """The outermost of the block and its loops in which the buffers are neither written nor allocated."""
+    changed = sorted(buffer.name for buffer in buffers if buffer in block.stmt.stored or buffer in block.stmt.keys)
+    require(not changed, f"block `{block.stmt.name}` also writes `{next(iter(changed), '')}`", block.stmt)
+    return next(each for each in _enclosing(block) if buffers.isdisjoint(each.stmt.stored | each.stmt.keys))
+
+
+def _cache_old_contents(block: Cursor[Block], buffer: Buffer, cache: Buffer) -> tuple[PrimFunc, str]:
+    """For an update in place, the copy goes before the outermost loop within which it reads nothing newly written."""
+    stmt = block.stmt
+    reads = [access for access in accesses(block, {buffer}) if not access.is_write]
+    tops = (
+        each
+        for each in _enclosing(block)
+        if buffer not in each.stmt.keys
+        and not flows([*(a for a in effects(each, {buffer}) if a.is_write), *reads], len(each.loops))
+    )
+    top = None if stmt.init and may_be_empty(stmt) else next(tops, None)
+    require(
+        top and reads,
+        f"block `{stmt.name}` reads what it has just written to `{buffer.name}`",
+        stmt,
+        "Use cache_write.",
+    )
+    assert top
+    copy = copy_nest(cache.name, cache, buffer, box(reads, len(top.loops)), top)
+    at = _around(block.replace(redirect_loads(stmt, buffer, cache)), stmt.name, len(top.path))
+    return at.replace(Alloc(cache, span=stmt.span), copy, at.stmt), cache.name
+
+
 def cache_read(
     block: Cursor[Block], buffer: Buffer, scope: str, consumers: Sequence[Cursor[Block]], name: Namer
 ) -> tuple[PrimFunc, str]:
-    top = next(
-        (each for each in _enclosing(block) if buffer not in each.stmt.stored and buffer not in each.stmt.keys), None
-    )
-    require(top, f"block `{block.stmt.name}` also writes `{buffer.name}`", block.stmt, "Use cache_write.")
-    assert top
+    if buffer in block.stmt.stored:
+        alone = all(each.stmt is block.stmt for each in consumers)
+        require(alone, f"block `{block.stmt.name}` changes `{buffer.name}`, so no other can share its copy", block.stmt)
+        return _cache_old_contents(block, buffer, _like(buffer, name, scope))
+    top = _outside_changes(block, {buffer})
     # The copy serves the run of statements around the block in which the buffer does not change.
     first = last = top.index
     siblings = top.siblings
@@ -87,9 +119,8 @@ def cache_read(
     return at.replace(Alloc(cache, span=block.stmt.span), copy, at.stmt), cache.name
 
 
-def cache_write(
-    block: Cursor[Block], buffer: Buffer, scope: str, consumers: Sequence[Cursor[Block]], name: Namer
-) -> tuple[PrimFunc, str]:
+def _sole_user(block: Cursor[Block], buffer: Buffer) -> Cursor[Stmt]:
+    """The outermost of the block and its loops in which nothing else uses or allocates the buffer."""
     stmt = block.stmt
     others = [access for access in accesses(block.func, {buffer}) if not access.is_under(block)]
     top = next(
@@ -99,6 +130,13 @@ def cache_write(
         top.contains(loop) for loop in reduction_loops(block)
     )
     require(whole_reduction, f"another block uses `{buffer.name}` inside the reduction", stmt)
+    return top
+
+
+def cache_write(
+    block: Cursor[Block], buffer: Buffer, scope: str, consumers: Sequence[Cursor[Block]], name: Namer
+) -> tuple[PrimFunc, str]:
+    stmt, top = block.stmt, _sole_user(block, buffer)
     cache, depth = _like(buffer, name, scope), len(top.loops)
     ranges = box(accesses(block, {buffer}), depth)
     back = copy_nest(cache.name, buffer, cache, ranges, top)
@@ -148,12 +186,17 @@ def operands_of(block: Block) -> list[Expr]:
     return list(dict.fromkeys(parts(update.term if update else store.value)))
 
 
-def _single_element(block: Block, buffer: Buffer) -> Load:
+def _single_element(block: Block, buffer: Buffer, index_map: IndexMap | None) -> Load:
+    """Of several elements on different axes, as in `A @ A`, the one that the map lays out, or else the first."""
     inner = list(walk(block.children))
     used = [load for stmt in inner for load in loads(*stmt.exprs)] + [s.target for s in inner if isinstance(s, Store)]
-    elements = {load for load in used if load.buffer is buffer}
+    elements = list(dict.fromkeys(load for load in used if load.buffer is buffer))
+    if len(elements) > 1 and buffer not in block.stored:
+        mapped = index_map(list(block.bindings)) if index_map and len(index_map.inputs) == len(block.axes) else None
+        axes = block.bindings.keys() & variables(*(mapped or elements[:1]))
+        elements = [load for load in elements if block.bindings.keys() & variables(load) == axes]
     require(len(elements) == 1, f"block `{block.name}` must use one element of `{buffer.name}` at a time", block)
-    return elements.pop()
+    return elements[0]
 
 
 def _staged(
@@ -178,14 +221,22 @@ def _staged(
     return extents, Buffer(label, mapped_shape(extents, indices), dtype, scope)[indices]
 
 
-def _covers(block: Cursor[Block], extents: dict[Var, Expr]) -> bool:
-    """Whether the block, if it runs at all, runs at every value of these axes."""
-    top = outermost(block)
+def _covers(block: Cursor[Block], extents: dict[Var, Expr], top: Cursor[Stmt]) -> bool:
+    """Whether the block, if it runs at all, runs at every value of these axes within `top`."""
     context = context_at(top).given(all_of(axis.extent > 0 for axis in block.stmt.axes))
     twins = [Var(var.name) for var in extents]
     for twin, extent in zip(twins, extents.values(), strict=True):
         context = context.with_loop(twin, extent)
     return is_subset((context, twins), (instances(block), list(extents)), len(top.loops))
+
+
+def _nest_beside(block: Cursor[Block], top: Cursor[Stmt], extents: dict[Var, Expr], store: Store, label: str) -> Stmt:
+    """A nest to stand beside `top`, which does the store at the values that the block's axes take within it."""
+    if top.stmt is outermost(block).stmt:
+        return new_nest(label, extents, store)
+    context = instances(block)
+    ranges = {var: span_of([(context, context.expand(var))], len(top.loops), size) for var, size in extents.items()}
+    return partial_nest(label, extents, store, ranges, context_at(top))
 
 
 def _replaced(block: Cursor[Block], old: Expr, new: Expr) -> PrimFunc:
@@ -201,23 +252,34 @@ def stage(
     block: Cursor[Block], value: Expr, index_map: IndexMap | None, label: str, scope: str, dtype: str | None = None
 ) -> PrimFunc:
     """Compute a value that a block uses ahead of its loops, in a buffer indexed by the axes that it depends on."""
-    stmt, top = block.stmt, outermost(block)
+    stmt, top = block.stmt, _outside_changes(block, {load.buffer for load in loads(value)})
     held = value if dtype is None else _narrowed(value, dtype)
     extents, element = _staged(block, value, index_map, label, held.dtype, scope)
-    for load in loads(value):
-        fixed = load.buffer not in top.stmt.stored and load.buffer not in top.stmt.keys
-        require(fixed, f"`{load.buffer.name}` changes inside the loops of `{stmt.name}`", stmt)
+    # Only a plain copy may run past what the loops around it have produced so far.
+    require(
+        isinstance(value, Load) or top.stmt is outermost(block).stmt,
+        f"what `{value}` reads changes inside the loops of `{stmt.name}`",
+        stmt,
+    )
+    starts = any(value in subexpressions(*each.exprs) for each in walk(stmt.init))
+    require(
+        not starts or all(a.var not in extents or a.extent not in may_be_empty(stmt) for a in stmt.axes_of("reduce")),
+        f"the init needs `{value}` even when a reduce axis that would index it is empty",
+        stmt,
+    )
     conditional = any(
         a.element in loads(value) and a.context.conditions != instances(block).conditions for a in accesses(block)
     )
-    if not _covers(block, extents) or (conditional and isinstance(value, Load)):
+    if not _covers(block, extents, top) or (starts and may_be_empty(stmt)) or (conditional and isinstance(value, Load)):
         safe = all(
             proves(box_context(extents), in_range(i, n))
             for load in loads(value)
             for i, n in zip(load.indices, load.buffer.shape, strict=True)
         )
         require(safe, f"`{value}` may be out of bounds where the block does not use it", stmt)
-    fill = new_nest(label, extents, Store(element.buffer, element.indices, held, span=stmt.body[-1].span))
+    fill = _nest_beside(
+        block, top, extents, Store(element.buffer, element.indices, held, span=stmt.body[-1].span), label
+    )
     at = _around(_replaced(block, value, cast(element, value.dtype)), stmt.name, len(top.path))
     return at.replace(Alloc(element.buffer, span=stmt.span), fill, at.stmt)
 
@@ -255,27 +317,26 @@ def _narrowed(value: Expr, dtype: str) -> Expr:
 
 
 def reindex_read(block: Cursor[Block], buffer: Buffer, index_map: IndexMap | None, label: str, scope: str) -> PrimFunc:
-    return stage(block, _single_element(block.stmt, buffer), index_map, label, scope)
+    return stage(block, _single_element(block.stmt, buffer, index_map), index_map, label, scope)
 
 
 def reindex_write(block: Cursor[Block], buffer: Buffer, index_map: IndexMap | None, label: str, scope: str) -> PrimFunc:
-    stmt, top, store = block.stmt, outermost(block), only_store(block.stmt)
-    old = _single_element(stmt, buffer)
+    stmt, top, store = block.stmt, _sole_user(block, buffer), only_store(block.stmt)
+    old = _single_element(stmt, buffer, index_map)
     extents, element = _staged(block, old, index_map, label, buffer.dtype, scope)
     require(
         extents.keys().isdisjoint(a.var for a in stmt.axes_of("reduce")),
         "its output cannot be indexed by a reduce axis",
         stmt,
     )
-    alone = buffer not in top.stmt.keys and all(access.is_under(block) for access in accesses(top, {buffer}))
-    require(alone and store.buffer is buffer, f"another block uses `{buffer.name}` in the same loops", stmt)
+    require(store.buffer is buffer, f"only the init of `{stmt.name}` writes `{buffer.name}`", stmt)
     require(
         not loads(*old.indices) and is_injective(box_context(extents), old.indices, 0),
         f"`{old}` does not tell the block's axes",
         stmt,
     )
     at = _around(_replaced(block, old, element), stmt.name, len(top.path))
-    back = new_nest(label, extents, Store(buffer, old.indices, element, span=store.span))
+    back = _nest_beside(block, top, extents, Store(buffer, old.indices, element, span=store.span), label)
     func = at.replace(Alloc(element.buffer, span=stmt.span), at.stmt, back)
     found = accesses(with_empty_inits(func, element.buffer), {element.buffer})
     writes = [access for access in found if access.is_write]
