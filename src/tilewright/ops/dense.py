@@ -19,14 +19,25 @@ from tilewright.ops.product import Product
 from tilewright.ops.thin import FEW_ROWS, thin_kernel
 
 
-def _kernel(product: Product, batch: int, m: int, n: int, k: int) -> tuple[Kernel, tuple[int, ...]]:
-    """The kernel for these sizes, and its scalars. All three are compiled at once, so that no later size waits."""
+def product_kernel(
+    product: Product, threads: int, batch: int, m: int, n: int, k: int
+) -> tuple[Kernel, tuple[int, ...]]:
+    """The kernel for these sizes, and its scalars."""
     cpu = cpu_target("cpu")
-    one, few = (thin_kernel(product, cpu, one_row=one_row) for one_row in (True, False))
-    many = blocked_kernel(product, cpu)
     if m <= FEW_ROWS or not k:
-        return one if m == 1 else few, ()
-    return many, task_shape(product, cpu, thread_count(), batch, m, n, k)
+        return thin_kernel(product, cpu, one_row=m == 1), ()
+    return blocked_kernel(product, cpu), task_shape(product, cpu, threads, batch, m, n, k)
+
+
+def compile_variants(product: Product) -> None:
+    """Compile the kernels for every number of rows at once, so that no later size waits."""
+    for m in (1, FEW_ROWS, FEW_ROWS + 1):
+        product_kernel(product, 1, 1, m, 1, 1)
+
+
+def _kernel(product: Product, batch: int, m: int, n: int, k: int) -> tuple[Kernel, tuple[int, ...]]:
+    compile_variants(product)
+    return product_kernel(product, thread_count(), batch, m, n, k)
 
 
 @lru_cache(PLANS_KEPT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,8 +27,17 @@ def register_tile(cpu: CpuTarget, dtype: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """`formula(value, *operands)` is a result of type `dtype`. An operand has a type, and n columns or else one."""
+
+    formula: Callable[..., Any]
+    operands: tuple[tuple[str, bool], ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Product:
-    """`out = activation(x · weight * scale + bias) + residual`, at any sizes.
+    """`out = epilogue(activation(x · weight * scale + bias) + residual)`, at any sizes.
 
     `axes` names the weight's axes; "panels" is [n / columns, k, columns], as `pack` leaves it. An operand that is
     transposed has its neighbours in memory along the axis before its last.
@@ -42,6 +52,7 @@ class Product:
     bias: bool = False
     activation: str | None = None
     residual: bool = False
+    epilogue: Epilogue | None = None
 
     @property
     def work(self) -> str:
@@ -49,7 +60,12 @@ class Product:
 
     @property
     def result(self) -> str:
-        return "int32" if self.dtype == "int8" else self.dtype
+        return self.epilogue.dtype if self.epilogue else "int32" if self.dtype == "int8" else self.dtype
+
+    @property
+    def _operands(self) -> list[tuple[str, str, bool]]:
+        kinds = self.epilogue.operands if self.epilogue else ()
+        return [(f"operand{number}", dtype, is_wide) for number, (dtype, is_wide) in enumerate(kinds)]
 
     @property
     def is_scaled(self) -> bool:
@@ -76,6 +92,7 @@ class Product:
             self.is_scaled and "scale: T.Buffer((n,), 'float32')",
             self.bias and f"bias: T.Buffer((n,), '{self.dtype}')",
             self.residual and self._matrix("residual", "mn", self.dtype),
+            *(self._matrix(name, "mn" if is_wide else "m1", dtype) for name, dtype, is_wide in self._operands),
             self._matrix("out", "mn", self.result),
         ]
         return ", ".join(each for each in parameters if isinstance(each, str))
@@ -83,7 +100,9 @@ class Product:
     def _epilogue(self) -> str:
         """The result's element at (`row`, `column`), from `total`."""
         value = "total" + " * scale[column]" * self.is_scaled + " + T.cast(bias[column], work)" * self.bias
-        return f"activation({value})" + " + T.cast(residual[at(b, row, column)], work)" * self.residual
+        value = f"activation({value})" + " + T.cast(residual[at(b, row, column)], work)" * self.residual
+        operands = (f", {name}[at(b, row, {'column' if is_wide else 0})]" for name, _, is_wide in self._operands)
+        return f"formula({value}{''.join(operands)})" if self.epilogue else value
 
     def build(self, text: str, cpu: CpuTarget, **constants: object) -> Kernel:
         """Compile a kernel whose text has `{parameters}` and `{epilogue}` to fill in."""
@@ -108,6 +127,7 @@ class Product:
             "along_depth": self.runs_along_depth,
             "x_transposed": self.x_transposed,
             "activation": ACTIVATIONS[self.activation],
+            "formula": self.epilogue and self.epilogue.formula,
             "at": at,
             "weight_at": weight_at,
         }
