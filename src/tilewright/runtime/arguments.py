@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,8 +52,8 @@ def _scalar(param: Var, value: Any) -> scalars.Number:
     raise ArgumentError(f"parameter `{param.name}`: expected a scalar of type {param.dtype}, got {shown}")
 
 
-def _array(buffer: Buffer, value: Any, *, is_output: bool) -> NDArray[Any]:
-    array = as_numpy(buffer.name, value, is_output=is_output)
+def _array(buffer: Buffer, value: Any, view: Callable[..., Any], *, is_output: bool) -> Any:
+    array = view(buffer.name, value, is_output=is_output)
     if array.dtype.newbyteorder("=") != dtypes.NUMPY[buffer.dtype] and array.dtype != dtypes.NUMPY[buffer.dtype]:
         raise ArgumentError(f"parameter `{buffer.name}`: expected dtype {buffer.dtype}, got {array.dtype}")
     if array.ndim != len(buffer.shape) or any(size > _MAX_SIZE for size in array.shape):
@@ -73,12 +73,14 @@ def _array(buffer: Buffer, value: Any, *, is_output: bool) -> NDArray[Any]:
     return array
 
 
-def checked(func: PrimFunc, arguments: Sequence[Any]) -> tuple[dict[Buffer | Var, Any], dict[Var, Any]]:
-    """Each parameter's value as a number or a NumPy view, and the values of the sizes and scalars."""
+def checked(
+    func: PrimFunc, arguments: Sequence[Any], view: Callable[..., Any] = as_numpy
+) -> tuple[dict[Buffer | Var, Any], dict[Var, Any]]:
+    """Each parameter's value as a number or a view, and the values of the sizes and scalars."""
     values: dict[Buffer | Var, Any] = {
         param: _scalar(param, value)
         if isinstance(param, Var)
-        else _array(param, value, is_output=param in func.outputs)
+        else _array(param, value, view, is_output=param in func.outputs)
         for param, value in zip(func.params, arguments, strict=True)
     }
     known = {param: value for param, value in values.items() if isinstance(param, Var)}
@@ -99,11 +101,24 @@ def checked(func: PrimFunc, arguments: Sequence[Any]) -> tuple[dict[Buffer | Var
     return values, known
 
 
-def _overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
+def overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
     try:
         return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def declared_strides(buffer: Buffer, shape: Sequence[int], known: dict[Var, Any]) -> tuple[list[int], int]:
+    """A buffer's strides and its length, in elements. Strides still open take the next free room, innermost first."""
+    if buffer.strides is None:
+        return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], math.prod(shape)
+    steps = [evaluate(step, known) if variables(step) <= known.keys() else None for step in buffer.strides]
+    room = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, steps, strict=True) if step is not None)
+    for axis in reversed(range(len(shape))):
+        if steps[axis] is None and isinstance(declared := buffer.strides[axis], Var):
+            steps[axis] = known.setdefault(declared, room)
+            room += max(shape[axis] - 1, 0) * known[declared]
+    return [step or 0 for step in steps], room
 
 
 def _in_declared_layout(buffer: Buffer, array: NDArray[Any], known: dict[Var, Any], *, copy: bool) -> NDArray[Any]:
@@ -111,14 +126,8 @@ def _in_declared_layout(buffer: Buffer, array: NDArray[Any], known: dict[Var, An
     if buffer.strides is None:
         usable = array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype and not copy
         return array if usable else np.array(array, dtype, order="C")
-    # Strides that are still open take the next free room, innermost first.
-    steps = [evaluate(step, known) if variables(step) <= known.keys() else None for step in buffer.strides]
-    room = 1 + sum(max(size - 1, 0) * step for size, step in zip(array.shape, steps, strict=True) if step is not None)
-    for axis in reversed(range(array.ndim)):
-        if steps[axis] is None and isinstance(declared := buffer.strides[axis], Var):
-            steps[axis] = known.setdefault(declared, room)
-            room += max(array.shape[axis] - 1, 0) * known[declared]
-    wanted = [(step or 0) * dtype.itemsize for step in steps]
+    steps, room = declared_strides(buffer, array.shape, known)
+    wanted = [step * dtype.itemsize for step in steps]
     if not copy and array.flags.aligned and array.dtype == dtype and list(array.strides) == wanted:
         return array
     result = np.lib.stride_tricks.as_strided(np.empty(room, dtype), array.shape, wanted)
@@ -139,7 +148,7 @@ def prepared(func: PrimFunc, arguments: Sequence[Any]) -> Iterator[tuple[list[An
     """
     values, known = checked(func, arguments)
     for a, b in itertools.combinations(func.outputs, 2):
-        if _overlap(values[a], values[b]):
+        if overlap(values[a], values[b]):
             raise ArgumentError(
                 f"parameters `{a.name}` and `{b.name}`: expected separate outputs, got arrays that overlap"
             )

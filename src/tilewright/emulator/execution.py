@@ -1,0 +1,164 @@
+"""Running a program over a grid. The threads that are furthest behind always go first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.emulator.faults import KernelFault
+from tilewright.emulator.formats import Lanes
+from tilewright.emulator.memory import Allocation, Region, Spaces, global_address
+from tilewright.emulator.parser import parse
+from tilewright.emulator.program import Block, Program
+from tilewright.emulator.report import Report
+from tilewright.emulator.threads import Dim3, Geometry, Threads
+from tilewright.errors import ArgumentError, Span
+
+Argument: TypeAlias = NDArray[Any] | Allocation | np.generic | bytes
+
+_MOST_THREADS_IN_A_BLOCK = 1024
+_BATCH_THREADS = 8192
+_BATCH_BYTES = 1 << 27
+
+
+def _join(waiting: dict[int, Lanes], block: Block, mask: Lanes) -> None:
+    waiting[block.rank] = waiting[block.rank] | mask if block.rank in waiting else mask
+
+
+def _next(program: Program, t: Threads, waiting: dict[int, Lanes]) -> Block:
+    """Activate the earliest threads that are not held at a barrier or a warp's instruction."""
+    for rank in sorted(waiting):
+        block, mask = program.blocks[rank], waiting[rank]
+        t.activate(mask)
+        ready = block.gate(t) if block.gate else mask
+        if ready is mask or np.array_equal(ready, mask):
+            del waiting[rank]
+            return block
+        if ready.any():
+            waiting[rank] = mask & ~ready
+            t.activate(ready)
+            return block
+    held = [program.blocks[rank].first for rank in sorted(waiting)]
+    assert held[0]
+    who = t.describe(int(waiting[min(waiting)].argmax()))
+    message = f"divergence: {who} waits at `{held[0].opcode}` for threads that never get there"
+    raise KernelFault("divergence", message, held[0].span, held[1].span if held[1:] and held[1] else None)
+
+
+def _execute(program: Program, t: Threads) -> None:
+    waiting = {0: t.alive}
+    while waiting:
+        block = _next(program, t, waiting)
+        for action in block.actions:
+            action(t)
+        if not block.targets:
+            t.retire()
+        elif block.choice is None:
+            _join(waiting, block.targets[0], t.mask)
+        else:
+            choice = block.choice(t)
+            chosen = choice if len(choice) == 1 else t.pick(choice)
+            low, high = int(chosen.min()), int(chosen.max())
+            if high >= len(block.targets):
+                raise KernelFault("bounds", "a jump's index is past its table", block.first and block.first.span)
+            for number in range(low, high + 1):
+                mask = t.mask if low == high else t.mask & (choice == number)
+                if low == high or mask.any():
+                    _join(waiting, block.targets[number], mask)
+
+
+def _dim3(what: str, sizes: int | Sequence[int]) -> Dim3:
+    given = [sizes] if isinstance(sizes, int) else list(sizes)
+    if not 1 <= len(given) <= 3 or min(given) < 1:
+        raise ArgumentError(f"expected one to three positive sizes for the {what}, got {sizes}")
+    x, y, z = (*given, 1, 1)[:3]
+    return int(x), int(y), int(z)
+
+
+class Module:
+    """PTX that is ready to run. `spans` gives the text of source lines that are in no file."""
+
+    def __init__(self, ptx: str, spans: Iterable[Span] = ()) -> None:
+        self._programs = {name: Program(entry) for name, entry in parse(ptx, spans).items()}
+
+    def _program(self, entry: str) -> Program:
+        if entry not in self._programs:
+            raise ArgumentError(f"the PTX has no entry `{entry}`; it has {', '.join(self._programs) or 'none'}")
+        return self._programs[entry]
+
+    def parameter_sizes(self, entry: str) -> list[int]:
+        """The bytes that each of an entry's parameters takes."""
+        return [parameter.size for parameter in self._program(entry).entry.parameters]
+
+    def launch(
+        self,
+        entry: str,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        arguments: Sequence[Argument],
+        shared_bytes: int = 0,
+        report: Report | None = None,
+    ) -> Report:
+        """Run an entry on contiguous arrays and NumPy scalars. The counts are added to `report`, if there is one."""
+        program, geometry = self._program(entry), Geometry(_dim3("grid", grid), _dim3("block", block))
+        most = min(program.entry.max_threads or _MOST_THREADS_IN_A_BLOCK, _MOST_THREADS_IN_A_BLOCK)
+        if math.prod(geometry.block) > most or program.entry.required_block not in (None, geometry.block):
+            allowed = program.entry.required_block or f"at most {most} threads"
+            raise ArgumentError(f"`{entry}` takes blocks of {allowed}, got {geometry.block}")
+        parameters, allocations = _bind(program, arguments)
+        regions, report = [Region.of(allocation) for allocation in allocations], report or Report()
+        shared_bytes += program.shared_bytes
+        each = geometry.stride * (4 * len(program.registers) + program.local_bytes) + 16 * shared_bytes
+        batch = max(1, min(_BATCH_THREADS // geometry.stride, _BATCH_BYTES // max(each, 1)))
+        blocks = range(math.prod(geometry.grid))
+        with np.errstate(all="ignore"):
+            for start in blocks[::batch]:
+                t = Threads(geometry, blocks[start : start + batch], program.registers)
+                shared = Region.fresh("shared", shared_bytes, t.blocks)
+                local = Region.fresh("local", program.local_bytes, t.count)
+                t.memory = Spaces(parameters, regions, shared, local, report, np.zeros(t.count, np.int64))
+                _execute(program, t)
+        return report
+
+
+def _bind(program: Program, arguments: Sequence[Argument]) -> tuple[dict[str, bytes], list[Allocation]]:
+    entry, parameters = program.entry, {}
+    if len(arguments) != len(entry.parameters):
+        raise ArgumentError(f"`{entry.name}` expected {len(entry.parameters)} arguments, got {len(arguments)}")
+    allocations = [
+        Allocation(each.name, np.frombuffer(bytearray(each.initial.ljust(each.size, b"\0")), np.uint8))
+        for each in program.globals
+    ]
+    for parameter, value in zip(entry.parameters, arguments, strict=True):
+        if isinstance(value, np.ndarray | Allocation):
+            given = value if isinstance(value, Allocation) else Allocation(parameter.name, value)
+            if not given.array.flags.c_contiguous:
+                raise ArgumentError(f"parameter `{given.name}`: expected a contiguous array")
+            number = next((i for i, each in enumerate(allocations) if each.array is given.array), len(allocations))
+            allocations[number:] = allocations[number:] or [given]
+            value = np.int64(global_address(number))
+        data = value.tobytes() if isinstance(value, np.generic) else value
+        if not isinstance(data, bytes) or len(data) != parameter.size:
+            found = f"{len(data)} bytes" if isinstance(data, bytes) else type(data).__name__
+            raise ArgumentError(
+                f"parameter `{parameter.name}`: expected an array or a NumPy scalar of {parameter.size} bytes, "
+                f"got {found}"
+            )
+        parameters[parameter.name] = data
+    return parameters, allocations
+
+
+def run(
+    ptx: str,
+    entry: str,
+    grid: int | Sequence[int],
+    block: int | Sequence[int],
+    arguments: Sequence[Argument],
+    shared_bytes: int = 0,
+) -> Report:
+    """Run one entry of some PTX on contiguous NumPy arrays and NumPy scalars."""
+    return Module(ptx).launch(entry, grid, block, arguments, shared_bytes)

@@ -1,0 +1,86 @@
+"""The CUDA driver, with every return code checked."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from typing import Any
+
+from tilewright.errors import ScratchError, TargetError
+from tilewright.runtime.gpu.device import DeviceError
+
+EMULATOR_HINT = 'Without a GPU, target="cuda-emulator" runs the same PTX on NumPy arrays.'
+
+
+class Driver:
+    """`call(name, ...)` gives what a driver function returns after its status, or raises."""
+
+    def __init__(self, api: Any) -> None:
+        self.api = api
+        self._contexts: dict[int, Any] = {}
+        try:
+            (status,) = api.cuInit(0)
+        except (RuntimeError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise TargetError(f"no NVIDIA driver was found: {cause}", hint=EMULATOR_HINT) from None
+        if status and status != api.CUresult.CUDA_ERROR_NO_DEVICE:
+            raise TargetError(f"the NVIDIA driver cannot start: {self._describe(status)}", hint=EMULATOR_HINT)
+        self.count = 0 if status else int(self.call("cuDeviceGetCount"))
+        if not self.count:
+            raise TargetError("the NVIDIA driver sees no CUDA device", hint=EMULATOR_HINT)
+
+    def _describe(self, status: Any) -> str:
+        failed, text = self.api.cuGetErrorString(status)
+        return str(getattr(status, "name", status)) + ("" if failed else f" ({text.decode(errors='replace')})")
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        status, *results = getattr(self.api, name)(*arguments)
+        if status:
+            kind = ScratchError if status == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+            raise kind(f"{name} failed: {self._describe(status)}")
+        return results[0] if results else None
+
+    def _device(self, ordinal: int) -> Any:
+        if not 0 <= ordinal < self.count:
+            raise TargetError(f"there is no device cuda:{ordinal}; the driver sees {self.count}")
+        return self.call("cuDeviceGet", ordinal)
+
+    def context(self, ordinal: int) -> Any:
+        """The primary context, which PyTorch, CuPy and JAX share."""
+        if ordinal not in self._contexts:
+            self._contexts[ordinal] = self.call("cuDevicePrimaryCtxRetain", self._device(ordinal))
+        return self._contexts[ordinal]
+
+    def attribute(self, ordinal: int, name: str) -> int:
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call("cuDeviceGetAttribute", attribute, self._device(ordinal)))
+
+    def capability(self, ordinal: int) -> int:
+        """As in the name of an architecture: 90 for sm_90."""
+        major, minor = (self.attribute(ordinal, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        return 10 * major + minor
+
+    def name(self, ordinal: int) -> str:
+        return str(self.call("cuDeviceGetName", 256, self._device(ordinal)).partition(b"\0")[0].decode())
+
+
+def load_api() -> Any:
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        message = "running on a GPU needs the package cuda-bindings"
+        raise TargetError(message, hint='Install it with: pip install "tilewright[cuda]"') from None
+
+
+@cache
+def driver() -> Driver:
+    return Driver(load_api())
+
+
+def why_no_gpu() -> str | None:
+    """What keeps this process from launching on a GPU, if anything does."""
+    try:
+        driver()
+    except TargetError as error:
+        return error.message
+    return None

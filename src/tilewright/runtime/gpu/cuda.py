@@ -1,0 +1,183 @@
+"""An NVIDIA GPU as a device: the caller's arrays, on the caller's stream."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, TargetError, TilewrightError
+from tilewright.runtime.arrays import Exported, device_name, is_immutable, lend, plain_tensor
+from tilewright.runtime.gpu.bindings import EMULATOR_HINT, driver
+from tilewright.runtime.gpu.device import Code, DeviceArray, Pointer
+from tilewright.runtime.gpu.plans import Step
+
+_DEFAULT_STREAM = 0
+_DLPACK_DEFAULT_STREAM = 1
+_SHARED_WITHOUT_ASKING = 48 << 10
+
+
+def cuda_ordinal(value: Any) -> int | None:
+    """The CUDA device that holds an array, if one does."""
+    try:
+        kind, ordinal = value.__dlpack_device__()
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        return None
+    return int(ordinal) if device_name(int(kind)) == "cuda" else None
+
+
+def common_ordinal(arrays: Mapping[str, Any]) -> int:
+    """The one CUDA device that holds all the arrays."""
+    first: tuple[str, int] | None = None
+    for name, value in arrays.items():
+        if (ordinal := cuda_ordinal(value)) is None:
+            raise _not_on_a_gpu(name, value)
+        first = first or (name, ordinal)
+        if ordinal != first[1]:
+            raise ArgumentError(
+                f"parameters `{first[0]}` and `{name}`: expected arrays on one device, "
+                f"got cuda:{first[1]} and cuda:{ordinal}"
+            )
+    return first[1] if first else 0
+
+
+def _not_on_a_gpu(name: str, value: Any) -> ArgumentError:
+    start = f"parameter `{name}`: expected an array on a CUDA device"
+    if not hasattr(value, "__dlpack_device__"):
+        return ArgumentError(f"{start}, got {type(value).__name__}")
+    try:
+        place = "cpu" if isinstance(value, np.ndarray) else device_name(int(value.__dlpack_device__()[0]))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        return ArgumentError(f"{start}, but {error}")
+    return ArgumentError(f"{start}, got one on the {place}", hint=f"Move it to the GPU first. {EMULATOR_HINT}")
+
+
+def library_of(value: Any) -> str | None:
+    """ "torch" or "cupy", which have a current stream, if the array is theirs."""
+    for library, kind in (("torch", "Tensor"), ("cupy", "ndarray")):
+        if (module := sys.modules.get(library)) and isinstance(value, getattr(module, kind)):
+            return library
+    return None
+
+
+def _current_stream(library: str | None, ordinal: int) -> int:
+    if library == "torch":
+        return int(sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream)
+    if library == "cupy":
+        with sys.modules["cupy"].cuda.Device(ordinal):
+            return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+    return _DEFAULT_STREAM
+
+
+class CudaDevice:
+    """The stream is PyTorch's current one if any array is a tensor, else CuPy's, else the default stream.
+
+    An array of another library could be freed or read on that library's own stream, so with one, leaving waits.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self.ordinal = common_ordinal(arrays)
+        libraries = set(map(library_of, arrays.values()))
+        library = next((name for name in ("torch", "cupy") if name in libraries), None)
+        self._waits = library is None or len(libraries) > 1
+        self._driver = driver()
+        self._call = self._driver.call
+        self.stream = _current_stream(library, self.ordinal)
+        self._allocated: list[Any] = []
+        self._lent: list[Exported] = []
+
+    def __enter__(self) -> None:
+        self._call("cuCtxPushCurrent", self._driver.context(self.ordinal))
+
+    def __exit__(self, *error: object) -> None:
+        # After a fault the driver fails every call, and the first error is the one to show.
+        with contextlib.suppress(TilewrightError) if error[0] else contextlib.nullcontext():
+            try:
+                while self._allocated:
+                    self._call("cuMemFreeAsync", self._allocated.pop(), self.stream)
+                if self._waits:
+                    self._call("cuStreamSynchronize", self.stream)
+            finally:
+                self._lent.clear()
+                self._call("cuCtxPopCurrent")
+
+    def view(self, name: str, value: Any, *, is_output: bool) -> DeviceArray:
+        value = plain_tensor(name, value, is_output=is_output)
+        try:
+            if library_of(value) == "torch":  # Already on this stream, so it needs none of `__dlpack__`'s events.
+                capsule = sys.modules["torch"].utils.dlpack.to_dlpack(value)
+            else:
+                capsule = lend(value, stream=self.stream or _DLPACK_DEFAULT_STREAM)
+        except (BufferError, RuntimeError, ValueError) as error:
+            raise ArgumentError(f"parameter `{name}`: expected a dense array, but {error}") from None
+        self._lent.append(exported := Exported(capsule, name))
+        layout, width = exported.__array_interface__, exported.dtype.itemsize
+        shape, (address, read_only) = layout["shape"], layout["data"]
+        strides = layout["strides"] or tuple(width * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return DeviceArray(address, exported.dtype, shape, strides, not (read_only or is_immutable(value)))
+
+    def allocate(self, name: str, size: int, *, zeroed: bool = False) -> Pointer:
+        self._allocated.append(memory := self._call("cuMemAllocAsync", min(max(size, 1), sys.maxsize), self.stream))
+        if zeroed:
+            self._call("cuMemsetD8Async", memory, 0, size, self.stream)
+        return Pointer(int(memory), size, name)
+
+    def _module(self, code: Code) -> Any:
+        """It stays loaded for good, since a captured CUDA graph may outlive the kernel."""
+        key = (self._driver, self.ordinal)
+        if key not in code.loaded:
+            wanted, found = re.search(r"\.target\s+sm_(\d+)", code.ptx), self._driver.capability(self.ordinal)
+            if wanted and int(wanted[1]) > found:
+                raise TargetError(f"this kernel was compiled for sm_{wanted[1]}, but cuda:{self.ordinal} is sm_{found}")
+            code.loaded[key] = self._call("cuModuleLoadData", code.ptx.encode() + b"\0")
+        return code.loaded[key]
+
+    def _function(self, code: Code, step: Step) -> Any:
+        key = (self._driver, self.ordinal, step.entry)
+        function, allowed = code.loaded.get(key) or (None, 0)
+        if function is None:
+            function = self._call("cuModuleGetFunction", self._module(code), step.entry.encode())
+        if step.shared_bytes > max(allowed, _SHARED_WITHOUT_ASKING):
+            most = self._driver.attribute(self.ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+            if step.shared_bytes > most:
+                raise TargetError(
+                    f"this kernel needs {step.shared_bytes} bytes of shared memory, but cuda:{self.ordinal} has {most}"
+                )
+            attribute = self._driver.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call("cuFuncSetAttribute", function, attribute, allowed := step.shared_bytes)
+        code.loaded[key] = function, allowed
+        return function
+
+    def launch(self, code: Code, step: Step, arguments: Sequence[Pointer | bytes]) -> None:
+        # One array holds the values, a slot each, and then the pointers to them that the driver reads.
+        count = len(arguments)
+        slots = (ctypes.c_uint64 * (2 * count))()
+        start = ctypes.addressof(slots)
+        slots[:count] = [int.from_bytes(a, "little") if isinstance(a, bytes) else a.address for a in arguments]
+        slots[count:] = range(start, start + 8 * count, 8)
+        function, table = self._function(code, step), start + 8 * count if count else 0
+        self._call("cuLaunchKernel", function, *step.grid, *step.block, step.shared_bytes, self.stream, table, 0)
+
+    def read(self, pointer: Pointer) -> bytes:
+        result = ctypes.create_string_buffer(pointer.size)
+        self._call("cuMemcpyDtoHAsync", ctypes.addressof(result), pointer.address, pointer.size, self.stream)
+        self._call("cuStreamSynchronize", self.stream)
+        return result.raw
+
+    def time(self, work: Callable[[], object]) -> float:
+        with contextlib.ExitStack() as cleanup:
+            events = []
+            for _ in range(2):
+                events.append(self._call("cuEventCreate", 0))
+                cleanup.callback(self._call, "cuEventDestroy", events[-1])
+            self._call("cuEventRecord", events[0], self.stream)
+            work()
+            self._call("cuEventRecord", events[1], self.stream)
+            self._call("cuEventSynchronize", events[1])
+            return float(self._call("cuEventElapsedTime", *events)) / 1e3

@@ -1,0 +1,90 @@
+"""What a launch needs from a device. A real GPU and the emulator both provide it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tilewright.errors import Span, TilewrightError
+from tilewright.runtime.gpu.plans import Step
+
+
+class DeviceError(TilewrightError, RuntimeError):
+    """The CUDA driver reported a failure."""
+
+
+class Pointer(NamedTuple):
+    """A stretch of a device's memory. Only the emulator looks past the address."""
+
+    address: int
+    size: int
+    name: str
+    writable: bool = True
+    check_races: bool = True
+
+
+@dataclass(slots=True)
+class DeviceArray:
+    """An array on a device, described as NumPy would. `owner` keeps its memory alive."""
+
+    address: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    writable: bool
+    owner: object = field(default=None, repr=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def flags(self) -> SimpleNamespace:
+        return SimpleNamespace(writeable=self.writable)
+
+    def extent(self) -> tuple[int, int]:
+        """The offsets from `address` of its lowest byte, and of the one after its highest."""
+        if not self.size:
+            return 0, 0
+        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
+        return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """PTX, the source lines that it refers to, and what each device made of it."""
+
+    ptx: str
+    spans: tuple[Span, ...] = ()
+    loaded: dict[object, Any] = field(default_factory=dict)
+
+
+class Device(Protocol):
+    """One stream of one device. Its methods are called within `with device:`, and take effect in order."""
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *error: object) -> None:
+        """Give back what was allocated, once the work so far is done with it."""
+
+    def view(self, name: str, value: Any, *, is_output: bool) -> DeviceArray:
+        """An argument, which must be on this device."""
+
+    def allocate(self, name: str, size: int, *, zeroed: bool = False) -> Pointer: ...
+
+    def launch(self, code: Code, step: Step, arguments: Sequence[Pointer | bytes]) -> None: ...
+
+    def read(self, pointer: Pointer) -> bytes:
+        """Wait for the work so far, and fetch some memory."""
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on what `work` launches."""

@@ -1,0 +1,205 @@
+"""Calling one compiled GPU function: check its arguments, bring them into its layout, and launch its steps."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilewright.emulator import Report
+from tilewright.errors import ArgumentError, Span
+from tilewright.ir import dtypes
+from tilewright.ir.expr import Buffer, Var
+from tilewright.ir.interpreter import out_of_bounds
+from tilewright.ir.stmt import PrimFunc, walk
+from tilewright.runtime import abi
+from tilewright.runtime.arguments import checked, declared_strides, in_order, overlap
+from tilewright.runtime.gpu.copies import copy
+from tilewright.runtime.gpu.cuda import CudaDevice
+from tilewright.runtime.gpu.device import Code, Device, DeviceArray, Pointer
+from tilewright.runtime.gpu.emulated import EmulatedDevice
+from tilewright.runtime.gpu.plans import ALIGNMENT, Argument, ErrorSlot, Plan, Planner, Scalar, Scratch
+
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_SIGNATURES_KEPT = 1024
+_ERROR_SLOT = struct.Struct("<3q")
+
+
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    """The byte strides that the kernel will use and the bytes it spans; whether the argument has them; its extent."""
+
+    strides: tuple[int, ...]
+    size: int
+    fits: bool
+    low: int
+    high: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """All that follows from the types, shapes and strides of the arrays and from the scalars."""
+
+    layouts: dict[Buffer, _Layout]
+    plan: Plan
+    arguments: tuple[tuple[Argument | bytes, ...], ...]
+
+
+def _layout(buffer: Buffer, array: DeviceArray, known: dict[Var, Any]) -> _Layout:
+    width = array.dtype.itemsize
+    for declared, step in zip(buffer.strides or (), array.strides, strict=False):
+        if isinstance(declared, Var) and all(each >= 0 and not each % width for each in array.strides):
+            known.setdefault(declared, step // width)
+    steps, room = declared_strides(buffer, array.shape, known)
+    strides = tuple(step * width for step in steps)
+    axes = [axis for axis in zip(strides, array.strides, array.shape, strict=True) if axis[2] > 1]
+    fits = not array.size or all(wanted == given for wanted, given, _ in axes)
+    reach = 0
+    for wanted, _, size in () if fits else sorted(axes):
+        if wanted <= reach:  # A copy in that layout would put two elements in one place.
+            given = tuple(step // width for step in array.strides)
+            raise ArgumentError(f"parameter `{buffer.name}`: expected strides {tuple(steps)}, got {given}")
+        reach += (size - 1) * wanted
+    return _Layout(strides, room * width if array.size else 0, fits, *array.extent())
+
+
+def _share_elements(*arrays: DeviceArray) -> bool:
+    """NumPy answers from the addresses alone."""
+    interfaces = (
+        {"version": 3, "typestr": f"|V{a.dtype.itemsize}", "shape": a.shape, "strides": a.strides} for a in arrays
+    )
+    return overlap(
+        *(
+            np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (array.address, True)}))
+            for interface, array in zip(interfaces, arrays, strict=True)
+        )
+    )
+
+
+class GpuLauncher:
+    """Call it with the arguments and the keywords. `checks` holds (buffer, axis, line) for each run-time check."""
+
+    def __init__(
+        self,
+        func: PrimFunc,
+        ptx: str,
+        planner: Planner,
+        checks: Sequence[tuple[str, int, Span | None]],
+        *,
+        emulated: bool,
+    ) -> None:
+        self._func, self._planner, self._checks, self.emulated = func, planner, checks, emulated
+        self._code = Code(ptx, tuple({stmt.span for stmt in walk(func.body) if stmt.span}))
+        self._calls: dict[object, _Call] = {}
+        self.report: Report | None = None
+
+    def device_for(self, arguments: Sequence[Any]) -> Device:
+        if self.emulated:
+            device = EmulatedDevice()
+            self.report = device.report
+            return device
+        pairs = zip(self._func.params, arguments, strict=True)
+        return CudaDevice({param.name: value for param, value in pairs if isinstance(param, Buffer)})
+
+    def __call__(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        func = self._func
+        if keywords or len(arguments) != len(func.params):
+            arguments = in_order(func, arguments, keywords)
+        device = self.device_for(arguments)
+        with device:
+            values = [
+                device.view(param.name, value, is_output=param in func.outputs) if isinstance(param, Buffer) else value
+                for param, value in zip(func.params, arguments, strict=True)
+            ]
+            call = self._planned(values)
+            arrays = {param: value for param, value in zip(func.params, values, strict=True) if param in call.layouts}
+            self._run(device, call, arrays)
+
+    def _planned(self, values: Sequence[Any]) -> _Call:
+        # `repr` tells 0.0 from -0.0 and 1 from True. A scalar of another kind may change, so it is not remembered.
+        key = tuple(
+            (v.dtype, v.shape, v.strides, v.writable) if isinstance(v, DeviceArray) else (type(v), repr(v))
+            for v in values
+            if isinstance(v, DeviceArray | float | np.generic) or (isinstance(v, int) and abs(v) < 1 << 64)
+        )
+        if len(key) < len(values):
+            return self._plan(values)
+        if (call := self._calls.get(key)) is None:
+            if len(self._calls) >= _SIGNATURES_KEPT:
+                self._calls.clear()
+            call = self._calls[key] = self._plan(values)
+        return call
+
+    def _plan(self, values: Sequence[Any]) -> _Call:
+        given, known = checked(self._func, values, lambda _, value, is_output: value)
+        layouts = {buffer: _layout(buffer, given[buffer], known) for buffer in self._func.buffers}
+        plan = self._planner(known)
+        steps = tuple(step for step in plan.steps if min(*step.grid, *step.block) > 0)
+        for step in steps:
+            if any(size > most for size, most in zip(step.grid, _LARGEST_GRID, strict=True)):
+                raise ArgumentError(
+                    f"at these sizes `{self._func.name}` needs a grid of {step.grid} blocks; "
+                    f"CUDA allows {_LARGEST_GRID}"
+                )
+        arguments = tuple(
+            tuple(np.array(a.value, dtypes.NUMPY[a.dtype]).tobytes() if isinstance(a, Scalar) else a for a in each)
+            for each in (step.arguments for step in steps)
+        )
+        return _Call(layouts, replace(plan, steps=steps), arguments)
+
+    def _to_copy(self, call: _Call, arrays: Mapping[Any, DeviceArray]) -> set[Buffer]:
+        """Those that are misaligned or in another layout, and inputs that an output might overwrite."""
+
+        def near(a: Buffer, b: Buffer) -> bool:
+            apart = arrays[b].address - arrays[a].address
+            return max(layouts[a].low, apart + layouts[b].low) < min(layouts[a].high, apart + layouts[b].high)
+
+        layouts, outputs = call.layouts, self._func.outputs
+        for a, b in itertools.combinations(outputs, 2):
+            if near(a, b) and _share_elements(arrays[a], arrays[b]):
+                raise ArgumentError(
+                    f"parameters `{a.name}` and `{b.name}`: expected separate outputs, got arrays that overlap"
+                )
+        return {
+            buffer
+            for buffer, layout in layouts.items()
+            if not layout.fits
+            or arrays[buffer].address % ALIGNMENT
+            or any(near(buffer, output) for output in outputs if output is not buffer)
+        }
+
+    def _run(self, device: Device, call: _Call, arrays: Mapping[Any, DeviceArray]) -> None:
+        outputs, to_copy = self._func.outputs, self._to_copy(call, arrays)
+        pointers: dict[Argument, Pointer] = {}
+        copies: dict[Buffer, DeviceArray] = {}
+        for buffer, layout in call.layouts.items():
+            array = arrays[buffer]
+            if buffer in to_copy:
+                address = device.allocate(buffer.name, layout.size).address
+                copies[buffer] = replace(array, address=address, strides=layout.strides)
+                _copy_distinct(device, buffer.name, copies[buffer], array)
+            pointers[buffer] = Pointer(copies.get(buffer, array).address, layout.size, buffer.name, buffer in outputs)
+        for number, (name, size) in enumerate(call.plan.scratch):
+            pointers[Scratch(number)] = device.allocate(name, size)
+        slot = Pointer(0, 0, "the error slot")
+        if self._checks:
+            slot = device.allocate(slot.name, _ERROR_SLOT.size, zeroed=True)._replace(check_races=False)
+        pointers[ErrorSlot()] = slot
+        for step, arguments in zip(call.plan.steps, call.arguments, strict=True):
+            device.launch(self._code, step, [a if isinstance(a, bytes) else pointers[a] for a in arguments])
+        if self._checks and (failure := _ERROR_SLOT.unpack(device.read(slot)))[0]:
+            name, axis, span = self._checks[failure[0] - abi.FIRST_CHECK]
+            raise out_of_bounds(name, axis, failure[1], failure[2], span)
+        for buffer in copies.keys() & outputs:
+            copy(device, buffer.name, arrays[buffer], copies[buffer])
+
+
+def _copy_distinct(device: Device, name: str, target: DeviceArray, source: DeviceArray) -> None:
+    """An axis that the target broadcasts is copied once."""
+    shape = tuple(size if step else min(size, 1) for size, step in zip(target.shape, target.strides, strict=True))
+    copy(device, name, replace(target, shape=shape), replace(source, shape=shape))
