@@ -172,7 +172,7 @@ def test_the_init_of_an_empty_reduction_keeps_its_guards(k):
 def test_an_index_map_cannot_hide_that_a_reduction_is_empty():
     sch = schedule("""
     def f(Sizes: T.Buffer(("n",)), S: T.Buffer(())):
-        for a, b in T.grid(T.min(n, 2), 6):
+        for a, b in T.grid(n, 6):
             with T.block("S"):
                 va, vb = T.axis.remap("RR", [a, b])
                 with T.init():
@@ -180,7 +180,7 @@ def test_an_index_map_cannot_hide_that_a_reduction_is_empty():
                 S[()] += 1
     """)
     with pytest.raises(tw.ScheduleError, match="may be empty"):
-        sch.transform_block_layout("S", lambda a, b: (a ^ b % 2, b))
+        sch.transform_block_layout("S", lambda a, b: (a + b, b))
     check(sch, junk(0), junk(), expected=0)
 
 

@@ -108,3 +108,17 @@ def test_a_block_laid_out_as_its_buffer_is_indexed_by_its_axes():
     sch.transform_block_layout("X", lambda n, y, x: (n * 16 + y * 4 + x,))
     assert "X[v0] =" in sch.func.script()
     check(sch, small(2, 4, 4), junk(2, 4, 4), expected=small(2, 4, 4) + 1)
+
+
+def test_a_block_that_never_runs_does_not_vouch_for_a_staged_read():
+    sch = schedule("def f(A: T.Buffer((0, 2)), Y: T.Buffer((0, 2))):\n for i, j in T.grid(0, 2): Y[i, j] = A[0, j]")
+    with pytest.raises(tw.ScheduleError, match="may be out of bounds"):
+        sch.reindex("Y", "A")
+
+
+def test_a_padded_copy_may_carry_unwritten_elements():
+    sch = schedule(f"{ROWS}for i in range(7): X[i] = A[i] + 1")
+    sch.reindex_cache_write("X", 0, "local", lambda i: (i // 3, i % 3))
+    sch.cache_write("X", 0, "local")
+    sch.pad_einsum("X_local_local_in", [2, 2])
+    check(sch, small(7), junk(7), expected=small(7) + 1)

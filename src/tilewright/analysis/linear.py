@@ -61,7 +61,10 @@ class Linear:
     @property
     def expr(self) -> Expr:
         result: Expr | None = None
-        for atom, c in sorted(self.terms.items(), key=lambda term: (term[1] < 0, -abs(term[1]), _order(term[0]))):
+        terms = sorted(self.terms.items(), key=lambda term: (term[1] < 0, -abs(term[1])))
+        if len(set(self.terms.values())) < len(terms):
+            terms.sort(key=lambda term: (term[1] < 0, -abs(term[1]), _order(term[0])))
+        for atom, c in terms:
             if result is None and c < 0 < self.constant:
                 return Binary("sub", Const(_wrap(self.constant)), (Linear(self.terms) * -1).expr, INDEX)
             size = c if result is None else abs(c)
@@ -166,11 +169,12 @@ def _divide(value: Linear, divisor: int, ranges: Ranges) -> tuple[Linear, Linear
         if low >= 0 and high < step:
             quotient, remainder = _divide(coarse, divisor // step, ranges)
             return whole + quotient, remainder * step + fine
-    quotient = _atom(Binary("floordiv", rest.expr, Const(divisor), INDEX))
-    remainder = _atom(Binary("floormod", rest.expr, Const(divisor), INDEX))
-    if (inner := _by_constant(rest.expr, "floordiv")) and inner[1] * divisor < 1 << 62:
+    dividend = rest.expr
+    quotient = _atom(Binary("floordiv", dividend, Const(divisor), INDEX))
+    remainder = _atom(Binary("floormod", dividend, Const(divisor), INDEX))
+    if (inner := _by_constant(dividend, "floordiv")) and inner[1] * divisor < 1 << 62:
         quotient = _atom(Binary("floordiv", inner[0], Const(inner[1] * divisor), INDEX))
-    elif (inner := _by_constant(rest.expr, "floormod")) and inner[1] % divisor == 0:
+    elif (inner := _by_constant(dividend, "floormod")) and inner[1] % divisor == 0:
         remainder = linear(Binary("floormod", inner[0], Const(divisor), INDEX), ranges)
     return whole + quotient, remainder
 

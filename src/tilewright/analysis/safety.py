@@ -10,9 +10,9 @@ from tilewright.analysis.dependence import Dependence, carried, distinct, runs_b
 from tilewright.analysis.sets import Query, both, proves, same
 from tilewright.errors import CompileError
 from tilewright.ir.cursor import Cursor, blocks, find_loop
-from tilewright.ir.expr import Buffer, Expr, Load, Var
+from tilewright.ir.expr import Buffer, Const, Expr, Load, Select, Var
 from tilewright.ir.reduction import single_store, spell_out_inits
-from tilewright.ir.stmt import Block, For, PrimFunc, Store, variables
+from tilewright.ir.stmt import Block, For, PrimFunc, Store, loads, variables
 
 
 def in_range(index: Expr, size: Expr) -> Expr:
@@ -75,13 +75,20 @@ def _check_bounds(access: Access) -> None:
             )
 
 
+def _is_copy(value: Expr) -> bool:
+    """Whether a value is an element, or an element with padding."""
+    if isinstance(value, Select):
+        return not loads(value.condition) and _is_copy(value.a) and _is_copy(value.b)
+    return isinstance(value, Load | Const)
+
+
 def _check_written(read: Access, writes: list[Access], func: PrimFunc) -> None:
     message = f"`{read.element}` is read where nothing has written it"
     hint = "A local buffer starts undefined: store to it first, or give its reduction a T.init."
     if not writes:
         raise CompileError(message, read.span, hint)
     stmt = read.stmt
-    if isinstance(stmt, Store) and isinstance(stmt.value, Load) and stmt.buffer not in func.buffers:
+    if isinstance(stmt, Store) and _is_copy(stmt.value) and stmt.buffer not in func.buffers:
         return  # A staging copy may carry unwritten elements along, unused.
     query = Query(read.context.depths.get(read.buffer, 0))
     point = query.point(read.context)

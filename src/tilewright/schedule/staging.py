@@ -14,7 +14,7 @@ from tilewright.analysis.safety import in_range
 from tilewright.analysis.sets import proves
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import Cursor, blocks, find_block
-from tilewright.ir.expr import Buffer, Expr, Load, Unary, Var, all_of, cast
+from tilewright.ir.expr import FALSE, Buffer, Expr, Load, Unary, Var, all_of, cast
 from tilewright.ir.index_map import IndexMap
 from tilewright.ir.reduction import as_update, may_be_empty, reduction_loops, with_empty_inits
 from tilewright.ir.rewrite import map_body, map_expr, redirect, with_exprs
@@ -222,8 +222,10 @@ def _staged(
 
 
 def _covers(block: Cursor[Block], extents: dict[Var, Expr], top: Cursor[Stmt]) -> bool:
-    """Whether the block, if it runs at all, runs at every value of these axes within `top`."""
+    """Whether the block can run, and if it runs at all, runs at every value of these axes within `top`."""
     context = context_at(top).given(all_of(axis.extent > 0 for axis in block.stmt.axes))
+    if proves(context, FALSE):
+        return False
     twins = [Var(var.name) for var in extents]
     for twin, extent in zip(twins, extents.values(), strict=True):
         context = context.with_loop(twin, extent)
