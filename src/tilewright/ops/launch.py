@@ -115,14 +115,22 @@ def _write(operator: str, launch: Launch, inputs: list[Array], out: Array) -> No
 
 
 def _empty(shape: Shape, dtype: str, like: Array) -> Array:
-    size = math.prod(shape) * dtypes.BYTES[dtype]
     if type(like) is np.ndarray:
-        kind = dtypes.NUMPY[dtype]
+        kind, size = dtypes.NUMPY[dtype], math.prod(shape) * dtypes.BYTES[dtype]
         return np.empty(shape, kind) if size < LEAST_BYTES else recycled_bytes(size).view(kind).reshape(shape)
-    torch = sys.modules["torch"]
-    if size < LEAST_BYTES:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-    return torch.from_numpy(recycled_bytes(size)).view(getattr(torch, dtype)).view(shape).detach()
+    return empty_tensor(shape, None, dtype)
+
+
+def empty_tensor(shape: Shape, strides: Shape | None, dtype: str) -> Array:
+    """A new PyTorch tensor. Its strides, if they are given, leave no gaps."""
+    torch, size = sys.modules["torch"], math.prod(shape) * dtypes.BYTES[dtype]
+    kind = getattr(torch, dtype)
+    if size >= LEAST_BYTES:
+        flat = torch.from_numpy(recycled_bytes(size)).view(kind)
+        return (flat.view(shape) if strides is None else flat.as_strided(shape, strides)).detach()
+    if strides is None:
+        return torch.empty(shape, dtype=kind, device="cpu")
+    return torch.empty_strided(shape, strides, dtype=kind, device="cpu")
 
 
 def run(operator: str, launch: Launch, inputs: list[Array], out: Array | None) -> Array:

@@ -67,6 +67,7 @@ class Host:
         self._openmp = (ctypes.c_void_p * 3).from_address(library.address("tw_openmp"))
         self._reset = ctypes.CFUNCTYPE(None)(library.address("tw_reset"))
         self._names = (sys.intern("is_neg"), sys.intern("requires_grad"))
+        self._parallel_fors = (library.address("tw_parallel_for"), library.address("tw_parallel_for_openmp"))
         self._forked = False
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("tw_start"))(_address(ctypes.CDLL(None).free))
         os.register_at_fork(after_in_child=self._after_fork)
@@ -85,6 +86,10 @@ class Host:
         table += b"".join(struct.pack("=ii", *parameter) for parameter in parameters)
         function: Entry = _new_function(ctypes.addressof(self._method), table, owner)
         return function
+
+    def torch_parallel_for(self) -> int:
+        """The address of the `parallel_for` that runs on PyTorch's threads, or else of the pool's."""
+        return self._parallel_fors[bool(self._openmp[2])]
 
     def adopt_torch(self) -> bool:
         """Teach the entry to take PyTorch tensors directly and run on PyTorch's threads. True the first time."""
