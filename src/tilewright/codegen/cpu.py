@@ -7,8 +7,9 @@ from collections import defaultdict
 from functools import reduce
 
 from tilewright.analysis.intervals import MAX_SIZE
+from tilewright.analysis.strides import strides_of
 from tilewright.codegen.builder import Builder, Value, constant
-from tilewright.codegen.expressions import Memory, strides_of
+from tilewright.codegen.expressions import Memory
 from tilewright.codegen.native import attributes
 from tilewright.codegen.scratch import ScratchPlan, byte_size
 from tilewright.codegen.statements import CONTEXT, ModuleState, StatementEmitter

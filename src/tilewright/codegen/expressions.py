@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tilewright.analysis.intervals import Interval, interval
 from tilewright.analysis.linear import Linear, linear, slack
+from tilewright.analysis.strides import strides_of
 from tilewright.codegen import lanes as rearranged
 from tilewright.codegen.arithmetic import Arithmetic, memory_type, register_type
 from tilewright.codegen.builder import Value, constant, constants
@@ -35,21 +36,6 @@ from tilewright.ir.expr import (
 from tilewright.ir.interpreter import evaluate
 from tilewright.ir.reduction import as_update, identity
 from tilewright.ir.stmt import Store, loads, subexpressions, variables
-
-
-def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
-    """Each axis's stride in elements, after the stride of the buffer as a whole, which is its size."""
-    if buffer.strides is not None:
-        return (ONE, *buffer.strides)
-    padded = {axis: (factor, offset) for axis, factor, offset in buffer.alignment}
-    strides = [ONE if not buffer.shape else _aligned(ONE, padded.get(len(buffer.shape) - 1))]
-    for axis in reversed(range(len(buffer.shape))):
-        strides.append(_aligned(linear(strides[-1] * maximum(buffer.shape[axis], 0)).expr, padded.get(axis - 1)))
-    return tuple(reversed(strides))
-
-
-def _aligned(stride: Expr, rule: tuple[int, int] | None) -> Expr:
-    return stride + (rule[1] - stride) % rule[0] if rule else stride
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.analysis.linear import simplify
-from tilewright.codegen.expressions import strides_of
+from tilewright.analysis.strides import strides_of
 from tilewright.ir import dtypes
 from tilewright.ir.expr import Buffer, Expr, ceildiv, static
 from tilewright.ir.stmt import Alloc, Body, For, If, Stmt

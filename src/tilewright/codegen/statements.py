@@ -9,16 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.analysis.intervals import interval, loop_range
+from tilewright.analysis.intervals import interval
 from tilewright.codegen.arithmetic import Arithmetic
+from tilewright.codegen.bodies import BodyEmitter
 from tilewright.codegen.builder import Builder, Value, constant
-from tilewright.codegen.expressions import ExpressionEmitter, Memory
+from tilewright.codegen.expressions import Memory
 from tilewright.codegen.scratch import ScratchPlan, byte_size
 from tilewright.hardware import CpuTarget
 from tilewright.intrinsics import match_instruction
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Buffer, Const, Expr, Var, maximum, static
-from tilewright.ir.stmt import Alloc, Body, For, If, Let, Prefetch, Stmt, Store, variables, walk
+from tilewright.ir.stmt import Alloc, Body, For, Let, Prefetch, Stmt, variables, walk
 from tilewright.runtime import abi
 
 CONTEXT = Value("%context", "ptr")
@@ -34,7 +35,7 @@ class ModuleState:
     functions: list[str] = field(default_factory=list)
 
 
-class StatementEmitter(ExpressionEmitter):
+class StatementEmitter(BodyEmitter):
     """Emits one function, which returns a status. `role` says what it is inside of."""
 
     def __init__(self, module: ModuleState, role: str) -> None:
@@ -58,34 +59,16 @@ class StatementEmitter(ExpressionEmitter):
         code.branch(first, report)
         code.do(f"ret i32 {status}")
 
-    def body(self, body: Body) -> None:
-        for stmt in body:
-            self.statement(stmt)
-
     def statement(self, stmt: Stmt) -> None:
         code = self.code
         match stmt:
-            case Store():
-                self.store(stmt)
-            case Let(var, value):
-                self.values[var] = self.expr(value)
-                if var.dtype == INDEX and self.mask is None:
-                    self.ranges[var] = interval(value, self.ranges)
             case Alloc(buffer) if buffer not in self.module.scratch.slots and buffer not in self.memory:
                 self.memory[buffer] = Memory(code.alloca(static(byte_size(buffer)) or 1), private=True)
             case Prefetch(element) if not self.axes:
                 hints = [constant(number, "int32") for number in (0, 3, 1)]
                 code.call("llvm.prefetch.p0", [self.pointers(element), *hints], None)
-            case If(condition, then, otherwise):
-                test = self.expr(condition)
-                if test.lanes == 1:
-                    code.branch(test, lambda: self.body(then), lambda: self.body(otherwise))
-                    return
-                for side, mask in ((then, test), (otherwise, code.op("xor", test, True))):
-                    with self.masked(mask):
-                        self.body(side)
-            case For():
-                self.loop(stmt)
+            case _:
+                super().statement(stmt)
 
     def loop(self, loop: For) -> None:
         count = static(loop.extent)
@@ -104,17 +87,8 @@ class StatementEmitter(ExpressionEmitter):
         elif loop.kind == "vectorized" and count is not None and count > 0:
             with self.vectorized(loop.var, count):
                 self.body(loop.body)
-        elif loop.kind == "unroll" and count is not None:
-            for position in range(count):
-                self.values[loop.var], self.ranges[loop.var] = constant(position, INDEX), (position, position)
-                self.body(loop.body)
         else:
-            self._iterate(loop, constant(0, INDEX), self.expr(loop.extent))
-
-    def _iterate(self, loop: For, start: Value, stop: Value) -> None:
-        with self.code.loop(start, stop) as index:
-            self.values[loop.var], self.ranges[loop.var] = index, loop_range(loop.extent, self.ranges)
-            self.body(loop.body)
+            super().loop(loop)
 
     def _propagate(self, status: Value) -> None:
         with self.code.leaving_if(self.code.op("icmp ne", status, 0)):

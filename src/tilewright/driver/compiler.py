@@ -9,7 +9,7 @@ from typing import Any, overload
 from tilewright.driver.kernel import Kernel
 from tilewright.driver.recipes import Recipe, tuned_recipes
 from tilewright.driver.sized import SizedKernel
-from tilewright.hardware import CpuTarget, cpu_target, thread_count
+from tilewright.hardware import CpuTarget, GpuTarget, target_of, thread_count
 from tilewright.ir import interpreter
 from tilewright.ir.stmt import PrimFunc, function_of
 from tilewright.runtime.arguments import in_order, prepared
@@ -22,23 +22,35 @@ def plain_function(program: object) -> PrimFunc:
     return prim_func(program) if isinstance(program, FunctionType) else function_of(program)
 
 
-def compile(program: object, target: str | CpuTarget = "cpu") -> Kernel:
+def _for_gpu(func: PrimFunc, gpu: GpuTarget, *, automatic: bool) -> Kernel:
+    # Most programs use no GPU, so its compiler loads only here.
+    from tilewright.driver.gpu import GpuRecipe
+
+    return GpuRecipe(func, gpu, automatic).kernel()
+
+
+def compile(program: object, target: str | CpuTarget | GpuTarget = "cpu") -> Kernel:
     """Compile a function, a module or a schedule exactly as it is scheduled."""
-    return Recipe(function_of(program), cpu_target(target)).kernel()
+    func, machine = function_of(program), target_of(target)
+    if isinstance(machine, GpuTarget):
+        return _for_gpu(func, machine, automatic=False)
+    return Recipe(func, machine).kernel()
 
 
 @overload
-def jit(program: object, target: str | CpuTarget = "cpu") -> Kernel: ...
+def jit(program: object, target: str | CpuTarget | GpuTarget = "cpu") -> Kernel: ...
 @overload
-def jit(*, target: str | CpuTarget = "cpu") -> Callable[[object], Kernel]: ...
-def jit(program: object = None, target: str | CpuTarget = "cpu") -> Kernel | Callable[[object], Kernel]:
+def jit(*, target: str | CpuTarget | GpuTarget = "cpu") -> Callable[[object], Kernel]: ...
+def jit(program: object = None, target: str | CpuTarget | GpuTarget = "cpu") -> Kernel | Callable[[object], Kernel]:
     """Compile a function by its stored tuning result, or else its automatic schedule.
 
     As a decorator it needs no `@T.prim_func` beneath it.
     """
     if program is None:
         return lambda function: jit(function, target)
-    func, cpu, threads = plain_function(program), cpu_target(target), thread_count()
+    func, cpu, threads = plain_function(program), target_of(target), thread_count()
+    if isinstance(cpu, GpuTarget):
+        return _for_gpu(func, cpu, automatic=True)
     general, sized = tuned_recipes(func, cpu, threads, results_for(func, cpu, threads))
     if not sized:
         return general.kernel()

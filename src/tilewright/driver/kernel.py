@@ -109,10 +109,13 @@ class Kernel:
         text = emit_module(lowered, self._scheduled.outputs, self.target, symbol_of(self.func))
         return native.assembly(text, self.target) if kind == "asm" else str(native.optimise(text, self.target))
 
+    def _machine(self) -> str:
+        return f"{8 * self.target.vector_bytes}-bit vectors"
+
     def explain(self) -> str:
         """Where the schedule came from, and what keeps the kernel off a fast path."""
         lines = [
-            f"`{self.func.name}` for {self.target.name} ({8 * self.target.vector_bytes}-bit vectors)",
+            f"`{self.func.name}` for {self.target.name} ({self._machine()})",
             self._artifact.explanation,
         ]
         for buffer, axis, span in self._artifact.checks:

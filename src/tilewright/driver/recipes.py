@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilewright.analysis.allocation import place_all
-from tilewright.analysis.safety import check_program, privatised
+from tilewright.analysis.safety import check_program
+from tilewright.analysis.threads import kept_promise
 from tilewright.codegen import native
 from tilewright.codegen.cpu import emit_module
 from tilewright.driver.kernel import Artifact, Kernel, symbol_of
 from tilewright.driver.sized import at_sizes
 from tilewright.errors import CompileError, printable
-from tilewright.hardware import CpuTarget
+from tilewright.hardware import CpuTarget, GpuTarget
 from tilewright.ir.cursor import find_loop, loops
 from tilewright.ir.stmt import Alloc, PrimFunc, walk
 from tilewright.lowering import Lowered, lower
@@ -22,6 +24,10 @@ from tilewright.schedule import Schedule, Trace
 from tilewright.store import cache as disk
 from tilewright.store.records import Record
 
+if TYPE_CHECKING:
+    from tilewright.lowering.gpu import GpuLowered
+
+_L = TypeVar("_L")
 AS_SCHEDULED = "compiled exactly as scheduled"
 
 
@@ -30,11 +36,12 @@ def checked(func: PrimFunc) -> PrimFunc:
     check_program(func)
     func = place_all(func, [stmt.buffer for stmt in func.body if isinstance(stmt, Alloc)])
     for var in [loop.stmt.var for loop in loops(func) if loop.stmt.kind != "serial"]:
-        func, dependence = privatised(func, var)
+        func, dependence = kept_promise(func, var)
         if dependence:
             loop = find_loop(func, var)
             raise CompileError(
-                f"loop `{loop.stmt.var.name}` cannot be {loop.stmt.kind}: {dependence}", dependence.write.span
+                f"loop `{loop.stmt.var.name}` cannot be {loop.stmt.thread or loop.stmt.kind}: {dependence}",
+                dependence.write.span,
             )
     return func
 
@@ -50,6 +57,49 @@ def _provenance(record: Record) -> str:
     search = "search" if record.budget else "interrupted search"
     machine = f"{record.key.target.rpartition('/')[2]}, {record.key.threads} thread{'s' * (record.key.threads > 1)}"
     return printable(f"the {search} of {record.date} ({record.origin}; {machine})")
+
+
+def first_that_replays(
+    func: PrimFunc, stored: Sequence[Record], lowering: Callable[[PrimFunc], _L]
+) -> tuple[tuple[PrimFunc, _L] | None, list[str]]:
+    """The function under the best stored trace that still compiles, and what to say about the records."""
+    remarks = []
+    for record in stored:
+        if record.speedup <= 1:
+            remarks.append(f"{_provenance(record)} found nothing faster than the automatic schedule")
+            break
+        try:
+            Trace.apply_json_to_schedule(record.trace, schedule := Schedule(func))
+            origin = f"tuned: stored by {_provenance(record)}, {record.speedup:.2f}× the automatic schedule"
+            return (schedule.func, lowering(schedule.func)), [origin, *remarks]
+        # The store is outside our control, and nothing in it may keep a function from compiling.
+        except Exception as error:
+            cause = printable(str(error).partition("\n")[0])
+            remarks.append(f"the trace from {_provenance(record)} no longer replays: {cause}")
+    return None, remarks
+
+
+def cached(
+    func: PrimFunc,
+    target: CpuTarget | GpuTarget,
+    stored: Sequence[Record],
+    manner: object,
+    build: Callable[[], tuple[Lowered | GpuLowered, dict[str, Any], bytes]],
+) -> tuple[Artifact, dict[str, Any]]:
+    """What `build` makes, and its description, from the disk cache if they are there."""
+    # The cache names a source line by its place in this list, so a function can move in its file.
+    spans = [None, *(stmt.span for stmt in walk(func.body))]
+    # PTX holds the lines themselves.
+    lines = [span and (span.file, span.line) for span in spans] if isinstance(target, GpuTarget) else None
+    key = disk.key_of(target, manner, json.dumps([record.as_json() for record in stored]), func.script(), lines)
+    if (entry := disk.read(key)) is None:
+        lowered, description, code = build()
+        checks = [(c.buffer, c.axis, spans.index(c.span) if c.span in spans else 0) for c in lowered.checks]
+        entry = {"checks": checks, **description}, code
+        disk.write(key, *entry)
+    description, code = entry
+    located = tuple((buffer, axis, spans[line]) for buffer, axis, line in description["checks"])
+    return Artifact(code, located, description["explanation"]), description
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,40 +119,21 @@ class Recipe:
         # A hit in the disk cache needs none of the rules, so they load only here.
         from tilewright.autoschedule import plan_schedule
 
-        remarks = []
-        for record in self.stored:
-            if record.speedup <= 1:
-                remarks.append(f"{_provenance(record)} found nothing faster than the automatic schedule")
-                break
-            try:
-                Trace.apply_json_to_schedule(record.trace, schedule := Schedule(self.func))
-                origin = f"tuned: stored by {_provenance(record)}, {record.speedup:.2f}× the automatic schedule"
-                return Outcome(schedule.func, lower(schedule.func, self.cpu), "\n".join([origin, *remarks]))
-            # The store is outside our control, and nothing in it may keep a function from compiling.
-            except Exception as error:
-                cause = printable(str(error).partition("\n")[0])
-                remarks.append(f"the trace from {_provenance(record)} no longer replays: {cause}")
+        replayed, remarks = first_that_replays(self.func, self.stored, lambda func: lower(func, self.cpu))
+        if replayed:
+            return Outcome(*replayed, "\n".join(remarks))
         schedule, notes = plan_schedule(self.func, self.cpu, self.threads)
         return Outcome(schedule.func, lower(schedule.func, self.cpu), "\n".join([*notes, *remarks]))
 
     def module(self, symbol: str) -> str:
         return emit_module(self.outcome.lowered.func, self.func.outputs, self.cpu, symbol)
 
+    def _compiled(self) -> tuple[Lowered, dict[str, Any], bytes]:
+        code = native.object_code(self.module(symbol_of(self.func)), self.cpu)
+        return self.outcome.lowered, {"explanation": self.outcome.explanation}, code
+
     def artifact(self) -> Artifact:
-        """From the disk cache, if it is there."""
-        # The cache names a source line by its place in this list, so a function can move in its file.
-        spans = [None, *(stmt.span for stmt in walk(self.func.body))]
-        stored = json.dumps([record.as_json() for record in self.stored])
-        key = disk.key_of(self.cpu, self.threads, stored, self.func.script())
-        if (entry := disk.read(key)) is None:
-            code = native.object_code(self.module(symbol_of(self.func)), self.cpu)
-            found = self.outcome.lowered.checks
-            checks = [(c.buffer, c.axis, spans.index(c.span) if c.span in spans else 0) for c in found]
-            entry = {"checks": checks, "explanation": self.outcome.explanation}, code
-            disk.write(key, *entry)
-        description, code = entry
-        located = tuple((buffer, axis, spans[line]) for buffer, axis, line in description["checks"])
-        return Artifact(code, located, description["explanation"])
+        return cached(self.func, self.cpu, self.stored, self.threads, self._compiled)[0]
 
     def scheduled(self) -> PrimFunc:
         return self.outcome.scheduled

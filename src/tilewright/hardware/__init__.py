@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tilewright.hardware.cpu import CpuTarget, cpu_target, host_cpu
+from tilewright.hardware.gpu import GpuTarget, gpu_target, target_of
 from tilewright.hardware.threads import thread_count
 
 if TYPE_CHECKING:
@@ -18,13 +19,16 @@ __all__ = [
     "CpuTarget",
     "DeviceSpec",
     "GaudiGeneration",
+    "GpuTarget",
     "HardwareError",
     "TpuVersion",
     "cpu_target",
     "device_catalogue",
     "device_spec",
+    "gpu_target",
     "host_cpu",
     "register_device",
+    "target_of",
     "thread_count",
 ]
 

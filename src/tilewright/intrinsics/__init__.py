@@ -2,5 +2,6 @@
 
 from tilewright.intrinsics.dot import DotProduct, dot_product_for, match_instruction
 from tilewright.intrinsics.registry import TensorIntrin
+from tilewright.intrinsics.warp import WARP_INSTRUCTIONS
 
-__all__ = ["DotProduct", "TensorIntrin", "dot_product_for", "match_instruction"]
+__all__ = ["WARP_INSTRUCTIONS", "DotProduct", "TensorIntrin", "dot_product_for", "match_instruction"]

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from tilewright.ir import dtypes
 from tilewright.ir.expr import TRUE, Binary, Buffer, Checked, Const, Expr, Load, Select, Unary, Var
 from tilewright.ir.rewrite import unique_name
-from tilewright.ir.stmt import Alloc, Attribute, Block, Body, For, If, Let, Prefetch, PrimFunc, Stmt, Store
+from tilewright.ir.stmt import Alloc, Attribute, Block, Body, For, If, Instruction, Let, Prefetch, PrimFunc, Stmt, Store
 
 _LEVELS = [
     {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
@@ -165,6 +165,10 @@ class Printer:
                 return [f"{self.define(buffer)} = T.alloc_buffer({self._buffer_arguments(buffer)})"]
             case Prefetch(element):
                 return [f"prefetch({self.expr(element)})"]
+            case Instruction(name, outputs, addresses, inputs):
+                results = ", ".join(map(self.expr, outputs)) + " = " * bool(outputs)
+                arguments = [*(f"&{self.expr(each)}" for each in addresses), *map(self.expr, inputs)]
+                return [f"{results}{name}({', '.join(arguments)})"]
             case If(condition, then, otherwise):
                 lines = [f"if {self._typed(condition)}:", *self._indented(then)]
                 return [*lines, "else:", *self._indented(otherwise)] if otherwise else lines

@@ -7,7 +7,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.ir.expr import Binary, Buffer, Checked, Expr, Load, Select, Unary, Var, binary, cast, select
-from tilewright.ir.stmt import Alloc, Axis, Block, Body, For, If, Let, Prefetch, Stmt, Store, operands, walk
+from tilewright.ir.stmt import (
+    Alloc,
+    Axis,
+    Block,
+    Body,
+    For,
+    If,
+    Instruction,
+    Let,
+    Prefetch,
+    Stmt,
+    Store,
+    operands,
+    walk,
+)
 
 
 def _same(old: Sequence[object], new: Sequence[object]) -> bool:
@@ -52,6 +66,10 @@ def with_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return replace(stmt, buffer=buffer, indices=indices, value=value)
         case Prefetch(), [Load() as element]:
             return replace(stmt, element=element)
+        case Instruction(_, outputs, addresses), _:
+            first, count = len(outputs), len(outputs) + len(addresses)
+            elements = tuple(each for each in new[:count] if isinstance(each, Load))
+            return replace(stmt, outputs=elements[:first], addresses=elements[first:], inputs=tuple(new[count:]))
         case Let(), _:
             return replace(stmt, value=new[0])
         case If(), _:

@@ -134,6 +134,20 @@ class Prefetch(Stmt):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Instruction(Stmt):
+    """A GPU instruction. `outputs` are registers, and `addresses` the first elements of what it moves. Made by lowering."""
+
+    name: str
+    outputs: tuple[Load, ...] = ()
+    addresses: tuple[Load, ...] = ()
+    inputs: tuple[Expr, ...] = ()
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (*self.outputs, *self.addresses, *self.inputs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Let(Stmt):
     """Binds a variable for the rest of the enclosing body."""
 

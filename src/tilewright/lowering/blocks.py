@@ -70,7 +70,7 @@ def _statement(stmt: Stmt, context: Context) -> Body:
             if (count := static(extent)) is not None and count <= 0:
                 return ()
             body = _body(stmt.body, context.inside(stmt))
-            if count == 1 and "tensorize" not in stmt.annotations:
+            if count == 1 and "tensorize" not in stmt.annotations and stmt.thread is None:
                 return (If(TRUE, body),) if any(isinstance(each, Let) for each in body) else body
             return (replace(stmt, extent=extent, body=body),) if body else ()
         case Let() if is_inlined(stmt, context.expand(stmt.value)):

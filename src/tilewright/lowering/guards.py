@@ -22,7 +22,7 @@ def _guarded(conditions: list[Expr], body: Body) -> Body:
     return (If(all_of(conditions), body),) if conditions else body
 
 
-def _count_below(condition: Expr, var: Var, ranges: Ranges) -> Expr | None:
+def count_below(condition: Expr, var: Var, ranges: Ranges) -> Expr | None:
     """For a condition that holds exactly when `var < n`, that `n`."""
     margin = slack(condition, ranges)
     if margin is None or margin.terms.get(var, 0) >= 0:
@@ -74,7 +74,7 @@ def _tighten(loop: For, cpu: CpuTarget, ranges: Ranges) -> Body:
     outside = [term for term in common if loop.var not in variables(term)]
     extent, known = loop.extent, list(outside)
     for term in common:
-        if (count := _count_below(term, loop.var, ranges)) is None:
+        if (count := count_below(term, loop.var, ranges)) is None:
             continue
         fixed = loop.kind == "unroll" or (loop.kind == "vectorized" and is_short(loop, cpu))
         if not fixed:
@@ -87,7 +87,7 @@ def _is_tile(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and stmt.kind in ("unroll", "vectorized") and static(stmt.extent) is not None
 
 
-def _versions(tile: For, ranges: Ranges) -> tuple[list[Expr], Body]:
+def versions(tile: For, ranges: Ranges) -> tuple[list[Expr], Body]:
     """The conditions under which every guard in a tile holds, and the tile without those guards."""
     inner = list(walk((tile,)))
     spans = {
@@ -124,7 +124,7 @@ def separate_edges(body: Body, ranges: Ranges | None = None) -> Body:
         if isinstance(stmt, Let) and is_integer(stmt.var.dtype):
             ranges = {**ranges, stmt.var: interval(stmt.value, ranges)}
         if isinstance(stmt, For) and _is_tile(stmt):
-            full, fast = ([], ()) if "edge" in stmt.annotations else _versions(stmt, ranges)
+            full, fast = ([], ()) if "edge" in stmt.annotations else versions(stmt, ranges)
             result.append(If(all_of(full), fast, _edge(stmt)) if full else stmt)
         elif isinstance(stmt, For):
             result.extend(_partition(stmt, _inside(stmt, ranges)))
@@ -138,7 +138,7 @@ def _partition(loop: For, ranges: Ranges) -> Body:
     body = separate_edges(loop.body, ranges)
     if loop.kind == "serial" and len(body) == 1 and isinstance(choice := body[0], If) and choice.otherwise:
         terms = conjuncts(choice.condition)
-        counts = [_count_below(term, loop.var, ranges) for term in terms if loop.var in variables(term)]
+        counts = [count_below(term, loop.var, ranges) for term in terms if loop.var in variables(term)]
         outside = all_of(term for term in terms if loop.var not in variables(term))
         fast, slow = replace(loop, body=choice.then), replace(loop, body=choice.otherwise)
         if not counts and not loads(outside):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.analysis.safety import privatised
+from tilewright.analysis.threads import kept_promise
 from tilewright.errors import ScheduleError
 from tilewright.ir.cursor import Cursor, blocks, find_loop, loops
 from tilewright.ir.expr import static
@@ -62,7 +62,7 @@ def keep_promises(old: PrimFunc, new: PrimFunc) -> PrimFunc:
         return new
     known = kept.union(walk(tuple(stmt for stmt in old.body if stmt not in kept)))
     for var in [loop.stmt.var for loop in loops(new, lambda stmt: stmt not in known) if loop.stmt.kind in _MANNERS]:
-        new, dependence = privatised(new, var)
+        new, dependence = kept_promise(new, var)
         if dependence:
             manner = _MANNERS[find_loop(new, var).stmt.kind]
             hint = f"Use rfactor({var.name}) to give each thread a partial result." if dependence.commutes else None

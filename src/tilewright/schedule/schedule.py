@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.intrinsics import TensorIntrin
+from tilewright.intrinsics import WARP_INSTRUCTIONS, TensorIntrin
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import Cursor, blocks, find_block, find_loop
 from tilewright.ir.expr import Const, Var, static
 from tilewright.ir.printer import attribute
 from tilewright.ir.stmt import Block, For, PrimFunc, Stmt
+from tilewright.layout.distribution import make_static_tile_distribution
+from tilewright.layout.encoding import TileDistributionEncoding
+from tilewright.layout.indices import LayoutError
 from tilewright.schedule import (
     epilogue,
     inlining,
@@ -24,6 +27,7 @@ from tilewright.schedule import (
     sampling,
     staging,
     tensorize,
+    threads,
 )
 from tilewright.schedule.common import own_nest, require
 from tilewright.schedule.state import ROOT, BlockRef, State, primitive, sequence, text, whole_number
@@ -265,6 +269,25 @@ class Schedule(State):
         self._edit(kinds.set_kind(self._loop(loop), "thread_binding", text(thread_axis, "thread_axis")))
 
     @primitive
+    def distribute(self, tile_loops: Sequence[LoopHandle], distribution: Any) -> list[LoopHandle]:
+        """Spread a tile over threads and registers. Returns a loop for each P, then one for each Y."""
+        try:
+            listed = isinstance(distribution, list | tuple) and len(distribution) == 6
+            given = TileDistributionEncoding(*distribution) if listed else distribution
+            encoding = make_static_tile_distribution(given).encoding
+        except LayoutError as error:
+            raise ScheduleError(error.message) from None
+        self._call.spelled["distribution"] = astuple(encoding)
+        cursors = [self._loop(loop) for loop in sequence(tile_loops, "tile_loops")]
+        require(cursors, "give at least one loop")
+        return self._new_loops(*threads.distribute(cursors, encoding))
+
+    @primitive
+    def pipeline(self, loop: LoopHandle, stages: int) -> None:
+        """On a GPU, start the loop's copies into shared memory `stages - 1` iterations ahead."""
+        self._edit(threads.pipeline(self._loop(loop), whole_number(stages, "stages")))
+
+    @primitive
     def prefetch(self, loop: LoopHandle, block: BlockRef, read_buffer_index: int, distance: int = 1) -> None:
         """In each iteration of the loop, prefetch what the iteration `distance` ahead reads of a buffer."""
         cursor, reader = self._loop(loop), self._block(block)
@@ -484,6 +507,9 @@ class Schedule(State):
     ) -> None:
         target: Cursor[Stmt] = self._target(block_or_loop)
         intrinsic = TensorIntrin.get(text(tensor_intrin, "tensor_intrin"))
+        if intrinsic.name in WARP_INSTRUCTIONS:
+            self._edit(threads.tensorize_for_warp(self._loop(block_or_loop), intrinsic.name))
+            return
         if isinstance(target.stmt, For) and any(block.stmt.init for block in blocks(target)):
             target = find_block(*tensorize.blockize([target], self._name))
         self._edit(tensorize.tensorize(target, intrinsic, self._name))

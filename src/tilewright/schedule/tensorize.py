@@ -65,20 +65,20 @@ def blockize(targets: Sequence[Cursor[Stmt]], name: Namer) -> tuple[PrimFunc, st
     return first.with_siblings((*first.siblings[: first.index], wrapper, *first.siblings[last.index + 1 :])), label
 
 
-def _flattened(body: Body, guards: list[Expr]) -> Body:
+def flattened(body: Body, guards: list[Expr]) -> Body:
     """Loops and stores alone. The blocks' predicates go into `guards`."""
     result: list[Stmt] = []
     for stmt in (single_store(body),) if single_store(body) else body:
         if isinstance(stmt, Block):
             require(not stmt.init, f"block `{stmt.name}` has an init", stmt, "Use decompose_reduction first.")
             guards.append(stmt.predicate)
-            result += _flattened(substitute_body(stmt.body, stmt.bindings), guards)
+            result += flattened(substitute_body(stmt.body, stmt.bindings), guards)
         elif isinstance(stmt, For) and stmt.extent == ONE:
-            result += _flattened(substitute_body(stmt.body, {stmt.var: ZERO}), guards)
+            result += flattened(substitute_body(stmt.body, {stmt.var: ZERO}), guards)
         else:
             require(isinstance(stmt, For | Store), "only loops and stores can be matched", stmt)
             assert stmt
-            result.append(stmt.with_bodies(*(_flattened(inner, guards) for inner in stmt.bodies)))
+            result.append(stmt.with_bodies(*(flattened(inner, guards) for inner in stmt.bodies)))
     return tuple(result)
 
 
@@ -141,13 +141,13 @@ def tensorize(target: Cursor[Stmt], intrinsic: TensorIntrin, name: Namer) -> Pri
     ranges = dict(context_at(target).ranges)
     ranges |= {each.var: loop_range(each.extent, ranges) for each in walk(body) if isinstance(each, For)}
     guards: list[Expr] = []
-    flat, matcher = _flattened(body, guards), _Matcher(intrinsic, frozenset().union(*(each.keys for each in body)))
+    flat, matcher = flattened(body, guards), _Matcher(intrinsic, frozenset().union(*(each.keys for each in body)))
 
     def tidy(node: Expr) -> Expr:
         return Load(node.buffer, tuple(simplify(i, ranges) for i in node.indices)) if isinstance(node, Load) else node
 
     flat = map_body(flat, lambda each: with_exprs(each, lambda expr: map_expr(expr, tidy)))
-    matcher.body(flat, _flattened(intrinsic.desc.body, []), stmt)
+    matcher.body(flat, flattened(intrinsic.desc.body, []), stmt)
     guard = all_of(coarsened(term, ranges) for term in conjuncts(all_of(guards)))
     whole = (
         len(set(guards)) <= 1

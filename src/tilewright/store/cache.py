@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite
 import platformdirs
 
-from tilewright.hardware import CpuTarget
+from tilewright.hardware import CpuTarget, GpuTarget
 from tilewright.version import __version__
 
 FORMAT_VERSION = 1
@@ -38,8 +38,8 @@ def _compiler_identity() -> str:
     return repr((FORMAT_VERSION, __version__, llvmlite.__version__, sorted(files)))
 
 
-def key_of(cpu: CpuTarget, *parts: object) -> str:
-    described = {**vars(cpu), "features": sorted(cpu.features)}
+def key_of(target: CpuTarget | GpuTarget, *parts: object) -> str:
+    described = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(target).items()}
     return hashlib.sha256(repr((_compiler_identity(), described, parts)).encode()).hexdigest()
 
 

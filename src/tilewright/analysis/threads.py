@@ -1,0 +1,72 @@
+"""What thread-bound loops promise, and which values differ from one thread to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tilewright.analysis.accesses import Access, accesses
+from tilewright.analysis.dependence import Dependence, carried
+from tilewright.analysis.safety import privatised
+from tilewright.ir.cursor import Cursor, find_loop
+from tilewright.ir.expr import Buffer, Var
+from tilewright.ir.stmt import Body, For, Instruction, Let, PrimFunc, Stmt, Store, loads, variables, walk
+
+THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+
+
+def is_shared(buffer: Buffer) -> bool:
+    return buffer.scope.startswith("shared")
+
+
+def defined_in(stmt: Stmt) -> set[Var]:
+    return {each.var for each in walk((stmt,)) if isinstance(each, For | Let)}
+
+
+def combined(loop: Cursor[For]) -> set[Buffer]:
+    """The buffers that a loop only updates, with one operator, at elements that are fixed for the whole loop."""
+    inner, found = defined_in(loop.stmt), accesses(loop, loop.stmt.stored - loop.stmt.keys)
+    operators: dict[Buffer, set[str | None]] = {}
+
+    def is_fixed(access: Access) -> bool:
+        return inner.isdisjoint(variables(*access.indices)) and not loads(*access.indices)
+
+    for access in found:
+        if not (access.context.in_init and is_fixed(access)):
+            operators.setdefault(access.buffer, set()).add(access.update if is_fixed(access) else None)
+    return {buffer for buffer, used in operators.items() if len(used) == 1 and None not in used}
+
+
+def kept_promise(func: PrimFunc, var: Var) -> tuple[PrimFunc, Dependence | None]:
+    """As `privatised`, except that the threads of a block may share a reduction."""
+    func, dependence = privatised(func, var)
+    if dependence and (loop := find_loop(func, var)).stmt.thread in THREAD_AXES:
+        reduced = combined(loop)
+        dependence = carried(loop, lambda pair: pair.first.buffer in reduced)
+    return func, dependence
+
+
+def influenced(body: Body, seeds: Iterable[Var | Buffer], *, buffers: bool) -> set[Var | Buffer]:
+    """The variables, and on request the buffers, whose values may depend on the seeds."""
+    found = set(seeds)
+
+    def visit(stmt: Stmt, steered: bool) -> None:
+        depends = reads_any(stmt, found)
+        if depends and isinstance(stmt, For | Let):
+            found.add(stmt.var)
+        if buffers and (depends or steered) and isinstance(stmt, Store | Instruction):
+            found.update([stmt.buffer] if isinstance(stmt, Store) else (each.buffer for each in stmt.outputs))
+        for child in stmt.children:
+            visit(child, steered or depends)
+
+    count = -1
+    while count != len(found):
+        count = len(found)
+        for stmt in body:
+            visit(stmt, False)
+    return found
+
+
+def reads_any(stmt: Stmt, items: set[Var | Buffer]) -> bool:
+    """Whether the statement's own expressions use one of the variables or buffers."""
+    return not items.isdisjoint(variables(*stmt.exprs)) or any(load.buffer in items for load in loads(*stmt.exprs))

@@ -1,0 +1,20 @@
+"""Where a GPU's arithmetic differs from a CPU's: it converts bfloat16 itself, and has no maths library."""
+
+from __future__ import annotations
+
+from tilewright.codegen.arithmetic import Arithmetic
+from tilewright.codegen.builder import Value
+
+
+class GpuArithmetic(Arithmetic):
+    def from_memory(self, stored: Value, dtype: str) -> Value:
+        if dtype != "bfloat16":
+            return super().from_memory(stored, dtype)
+        narrow = self.code.emit(f"bitcast {stored} to bfloat", "uint16")
+        return self.code.emit(f"fpext bfloat {narrow.text} to float", "float32")
+
+    def to_memory(self, value: Value, dtype: str) -> Value:
+        if dtype != "bfloat16":
+            return super().to_memory(value, dtype)
+        narrow = self.code.emit(f"fptrunc {value} to bfloat", "uint16")
+        return self.code.emit(f"bitcast bfloat {narrow.text} to i16", "uint16")
