@@ -1,0 +1,365 @@
+"""Which results of a graph are stored, and the calls that store them. All others are computed where they are used."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.graph import nodes
+from tilewright.graph.calls import Call, Packing
+from tilewright.graph.loops import fused_call
+from tilewright.graph.nodes import Node
+from tilewright.graph.products import Pending, attention_call, is_dense_along, packing
+from tilewright.graph.sizes import Shape, Size, dense_strides, normal, product
+from tilewright.graph.terms import (
+    Apply,
+    Axis,
+    Fold,
+    Lookup,
+    Read,
+    Storage,
+    Summed,
+    Term,
+    View,
+    folds,
+    reads,
+    renamed,
+    reshaped,
+    rewritten,
+    runs,
+    sliced,
+    subterms,
+    varying_axes,
+    view_of,
+)
+from tilewright.ir import dtypes
+
+_LARGEST_TERM = 256
+_LARGEST_REPEATED = 24
+_MOST_PIECES = 4
+_COSTLY = frozenset({"exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow"})
+
+
+@dataclass(frozen=True)
+class _Plain:
+    shape: Shape
+    term: Term
+    origins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """Arrays side by side along an axis."""
+
+    shape: Shape
+    axis: int
+    parts: tuple[_Plain | _Pieces, ...]
+    origins: tuple[str, ...] = ()
+
+    @property
+    def spans(self) -> list[tuple[Size, Size]]:
+        lengths = [part.shape[self.axis] for part in self.parts]
+        return [(normal(sum(lengths[:number])), length) for number, length in enumerate(lengths)]
+
+
+_Value = _Plain | _Pieces
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The calls that compute the outputs, each dense in its node's order, from the inputs and the packed weights."""
+
+    calls: list[Call]
+    inputs: dict[Node, Storage]
+    outputs: list[Storage]
+    packings: list[Packing]
+
+
+def _size(term: Term) -> int:
+    return sum(1 for _ in subterms(term))
+
+
+def _is_costly(term: Term) -> bool:
+    return any(isinstance(each, Apply) and each.op in _COSTLY for each in subterms(term))
+
+
+def _is_free(value: _Value) -> bool:
+    """Whether computing it again costs less than reading it."""
+    if isinstance(value, _Pieces) or _size(value.term) > _LARGEST_REPEATED:
+        return False
+    term = value.term
+    return not (folds(term) or _is_costly(term) or any(read.storage and read.steps for read in reads(term)))
+
+
+def _resized(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _joined(*values: _Value) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(origin for value in values for origin in value.origins))
+
+
+def _stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> tuple[set[Node], set[Node]]:
+    """The nodes that more than one kernel would need, or that one needs in memory; and those that a reduction repeats."""
+    users: dict[Node, set[Node | None]] = defaultdict(set, {output: {None} for output in outputs})
+    uses: Counter[Node] = Counter()
+    stored, reduced = set(), set()
+    for node in reversed(order):
+        is_move, is_call = isinstance(node, nodes.Move), isinstance(node, nodes.Matmul | nodes.Attend)
+        if node in outputs or (not is_move and (len(users[node]) > 1 or None in users[node])):
+            stored.add(node)
+        for position, operand in enumerate(node.operands):
+            in_memory = is_call or (isinstance(node, nodes.Gather) and position == 0)
+            users[operand] |= {None} if in_memory else {node} if node in stored else users[node]
+            uses[operand] += uses[node] if is_move else 1
+            if isinstance(node, nodes.Reduce) or (node in reduced and node not in stored and not is_call):
+                reduced.add(operand)
+    return stored, {node for node in reduced if uses[node] > 1 and not isinstance(node, nodes.Move)}
+
+
+class _Fuser:
+    def __init__(self, weights: str | None) -> None:
+        self.weight_dtype = weights
+        self.values: dict[Node, _Value] = {}
+        self.calls: list[Call] = []
+        self.inputs: dict[Node, Storage] = {}
+        self.weights: set[Storage] = set()
+        self.packings: dict[View, Packing] = {}
+        self.pending: dict[Storage, Pending] = {}
+        self.temporary: set[Storage] = set()
+        self.kept: dict[tuple[Shape, Term, tuple[int, ...] | None], View] = {}
+
+    def allocate(self, shape: Shape, dtype: str, order: Sequence[int] | None) -> View:
+        self.temporary.add(storage := Storage(dtype, product(shape)))
+        return View(storage, 0, shape, dense_strides(shape, order))
+
+    def settle(self, *terms: Term, but: Storage | None = None) -> None:
+        """Call the products that the terms read."""
+        for read in reads(*terms):
+            if read.storage and read.storage is not but and (waiting := self.pending.pop(read.storage, None)):
+                self.calls.append(waiting.call(waiting.result.read, waiting.result))
+
+    def copy(self, value: _Value, order: tuple[int, ...] | None = None) -> View:
+        part = value
+        while isinstance(part, _Pieces):
+            part = part.parts[0]
+        target = self.allocate(value.shape, part.term.dtype, order)
+        self.write(target, range(len(value.shape)) if order is None else order, value)
+        return target
+
+    def memory(self, value: _Value, order: tuple[int, ...] | None = None) -> View:
+        """Where the value is, after storing it if need be."""
+        if isinstance(value, _Pieces):
+            return self.copy(value, order)
+        if isinstance(value.term, Read) and value.term.storage and not value.term.lookups:
+            self.settle(value.term)
+            return view_of(value.term, value.shape)
+        if (key := (value.shape, value.term, order)) not in self.kept:
+            varying = varying_axes(value.term)
+            shape = tuple(size if axis in varying else 1 for axis, size in enumerate(value.shape))
+            self.kept[key] = view_of(self.copy(replace(value, shape=shape), order).read, value.shape)
+        return self.kept[key]
+
+    def stored(self, value: _Value, order: tuple[int, ...] | None = None) -> _Plain:
+        return _Plain(value.shape, self.memory(value, order).read)
+
+    def plain(self, node: Node) -> _Plain:
+        if isinstance(value := self.values[node], _Pieces):
+            value = self.values[node] = self.stored(value, node.order)
+        return value
+
+    def hoisted(self, value: _Plain, axes: set[int]) -> _Plain:
+        """The value, with the reductions stored that do not vary along exactly these axes."""
+
+        def rule(term: Term) -> Term:
+            if isinstance(term, Fold) and varying_axes(term) != axes:
+                return self.memory(replace(value, term=term)).read
+            return term
+
+        return replace(value, term=rewritten(value.term, rule))
+
+    def write(self, target: View, order: Sequence[int], value: _Value) -> None:
+        if isinstance(value, _Pieces):
+            stride, parts = target.strides[value.axis], [replace(p, origins=_joined(p, value)) for p in value.parts]
+            targets = [
+                target._replace(offset=normal(target.offset + start * stride), shape=part.shape)
+                for (start, _), part in zip(value.spans, parts, strict=True)
+            ]
+            terms = [part.term for part in parts if isinstance(part, _Plain) and part.shape == parts[0].shape]
+            if len(terms) == len(parts) <= _MOST_PIECES and not folds(*terms):
+                self.settle(*terms)
+                gap = normal(stride * parts[0].shape[value.axis])
+                self.calls.append(fused_call(targets[0], order, terms, gap, _joined(*parts)))
+            else:
+                for piece, part in zip(targets, parts, strict=True):
+                    self.write(piece, order, part)
+            return
+        if folds(value.term):
+            axes = varying_axes(*folds(value.term))
+            # Reductions to one number would keep the loops after them on one thread.
+            value = self.hoisted(value, axes if axes or not varying_axes(value.term) else {-1})
+        if not self.absorb(target, value):
+            self.settle(value.term)
+            self.calls.append(fused_call(target, order, [value.term], 0, value.origins))
+
+    def absorb(self, target: View, value: _Plain) -> bool:
+        """Make the value the epilogue of the last product that it reads, if it can be."""
+        storages = {read.storage for read in reads(value.term)}
+        for waiting in [each for storage, each in reversed(self.pending.items()) if storage in storages]:
+            shape = waiting.result.shape
+            if product(shape) != product(value.shape):
+                continue
+            term, place = (reshaped(each, value.shape, shape) for each in (value.term, target.read))
+            if term is not None and isinstance(place, Read) and waiting.can_absorb(term, view_of(place, shape)):
+                self.settle(term, but=waiting.result.storage)
+                self.calls.append(waiting.call(term, view_of(place, shape), value.origins))
+                return True
+        return False
+
+    def mapped(self, node: nodes.Map, operands: Sequence[_Value]) -> _Value:
+        first = next((each for each in operands if isinstance(each, _Pieces) and len(each.parts) <= _MOST_PIECES), None)
+        if first is None:
+            plain = [each if isinstance(each, _Plain) else self.stored(each) for each in operands]
+            while sum(_size(each.term) for each in plain) > _LARGEST_TERM:
+                largest = max(plain, key=lambda each: _size(each.term))
+                plain = [self.stored(each) if each is largest else each for each in plain]
+            term = Apply(node.dtype, node.op, tuple(each.term for each in plain))
+            return _Plain(plain[0].shape, term, _joined(*plain))
+        axis, spans = first.axis, first.spans
+
+        def cut(value: _Value) -> Sequence[_Value]:
+            if isinstance(value, _Pieces) and (value.axis, value.spans) == (axis, spans):
+                return value.parts
+            whole = value if isinstance(value, _Plain) else self.stored(value)
+            return [_Plain(_resized(whole.shape, axis, n), sliced(whole.term, axis, at, n)) for at, n in spans]
+
+        parts = tuple(self.mapped(node, group) for group in zip(*map(cut, operands), strict=True))
+        return _Pieces(first.shape, axis, parts, _joined(*operands))
+
+    def reduced(self, node: nodes.Reduce) -> _Plain:
+        value = self.plain(node.operands[0])
+        if not (axes := [axis for axis in node.axes if value.shape[axis] != 1]):
+            return value
+        value = self.hoisted(value, varying_axes(value.term) - set(axes))
+        among = reads(value.term)
+        axes.sort(key=lambda axis: any(read.strides.get(axis) == 1 for read in among))
+        summed = {
+            run[-1]: Summed(product([value.shape[axis] for axis in run])) for run in runs(axes, value.shape, among)
+        }
+        names: dict[Axis, Axis | None] = {axis: summed.get(axis) for axis in axes}
+        term = Fold(node.dtype, node.op, tuple(summed.values()), renamed(value.term, names))
+        return _Plain(node.shape, term, value.origins)
+
+    def moved(self, node: nodes.Move) -> _Value:
+        (operand,) = node.operands
+        if type(node) is nodes.Move:
+            return self.values[operand]
+        value = self.plain(operand)
+        term: Term | None = value.term
+        match node:
+            case nodes.Permute(axes=axes):
+                term = renamed(value.term, {old: new for new, old in enumerate(axes)})
+            case nodes.Slice(axis=axis, start=start, step=step):
+                term = sliced(value.term, axis, start, node.shape[axis], step)
+            case nodes.Expand() if _is_costly(value.term) and not folds(value.term):
+                term = self.memory(value, operand.order).read
+            case nodes.Reshape() if (term := reshaped(value.term, value.shape, node.shape)) is None:
+                value = _Plain(value.shape, self.copy(value).read)
+                term = reshaped(value.term, value.shape, node.shape)
+        assert term is not None
+        return _Plain(node.shape, term, value.origins)
+
+    def dense(self, node: Node, *axes: int) -> View:
+        """The node in memory, with its neighbours along one of the axes."""
+        view = self.memory(self.values[node])
+        return view if any(is_dense_along(view, axis) for axis in axes) else self.copy(_Plain(view.shape, view.read))
+
+    def multiplied(self, node: nodes.Matmul) -> _Plain:
+        x, right = self.dense(node.operands[0], -1, -2), self.memory(self.values[node.operands[1]])
+        weight: View | Packing
+        is_fixed = all(isinstance(size, int) for size in (right.offset, *right.shape, *right.strides))
+        if right.storage in self.weights and len(right.shape) == 2 and is_fixed:
+            weight = self.packings.setdefault(right, packing(right, self.weight_dtype))
+        else:
+            weight = self.dense(node.operands[1], -1, -2)
+        result = self.allocate(node.shape, node.dtype, None)
+        self.pending[result.storage] = Pending(x, weight, result, (node.origin,))
+        return _Plain(node.shape, result.read)
+
+    def attended(self, node: nodes.Attend) -> _Plain:
+        operands = [self.dense(operand, -1) for operand in node.operands[:3]]
+        for mask in node.operands[3:]:
+            view = self.memory(self.values[mask])
+            operands.append(view if view.strides[-1] == 0 else self.dense(mask, -1))
+        target = self.allocate(node.shape, node.dtype, node.order if node.order and node.order[-1] == 3 else None)
+        self.calls.append(attention_call(operands, target, node.causal, node.scale, (node.origin,)))
+        return _Plain(node.shape, target.read)
+
+    def gathered(self, node: nodes.Gather) -> _Plain:
+        source, rank = self.memory(self.values[node.operands[0]]), len(node.shape)
+        indices = [self.plain(index) for index in node.operands[1:]]
+        indices = [self.stored(each) if _size(each.term) > _LARGEST_REPEATED else each for each in indices]
+        lookups = map(Lookup, (index.term for index in indices), source.shape[rank:], source.strides[rank:])
+        read = source._replace(strides=source.strides[:rank]).read
+        return _Plain(node.shape, read._replace(lookups=tuple(lookups)), _joined(*indices))
+
+    def value(self, node: Node) -> _Value:
+        match node:
+            case nodes.Input():
+                storage = self.inputs[node] = Storage(node.dtype, 0)
+                self.weights.update([storage] * node.is_weight)
+                return _Plain(node.shape, View(storage, 0, node.shape, node.strides).read)
+            case nodes.Constant():
+                return _Plain(node.shape, node.value)
+            case nodes.Count():
+                steps: dict[Axis, Size] = {0: node.step} if node.shape not in ((), (1,)) else {}
+                return _Plain(node.shape, Read(dtypes.INDEX, None, node.start, ()).moved(steps))
+            case nodes.Map():
+                return self.mapped(node, [self.values[operand] for operand in node.operands])
+            case nodes.Reduce():
+                return self.reduced(node)
+            case nodes.Concat():
+                return _Pieces(node.shape, node.axis, tuple(self.values[operand] for operand in node.operands))
+            case nodes.Gather():
+                return self.gathered(node)
+            case nodes.Matmul():
+                return self.multiplied(node)
+            case nodes.Attend():
+                return self.attended(node)
+        assert isinstance(node, nodes.Move)
+        return self.moved(node)
+
+    def output(self, node: Node, value: _Value) -> View:
+        """Memory that only this output owns. A temporary that holds the value in the right order becomes that."""
+        if isinstance(value, _Plain) and isinstance(term := value.term, Read) and term.storage in self.temporary:
+            view = View(term.storage, 0, node.shape, dense_strides(node.shape, node.order))
+            if view.read == term and view.storage.count == product(node.shape):
+                self.settle(term)
+                return view
+        return self.copy(value, node.order)
+
+    def is_worth_storing_for_reductions(self, value: _Value) -> bool:
+        if isinstance(value, _Pieces) or folds(value.term):
+            return False
+        return _is_costly(value.term) or any(read.storage in self.pending for read in reads(value.term))
+
+
+def fuse(outputs: Sequence[Node], weights: str | None = None) -> Fused:
+    """`weights` is the type in which weights are packed, if not their own."""
+    order, fuser, results = nodes.in_order(outputs), _Fuser(weights), {}
+    stored, repeated = _stored_nodes(order, outputs)
+    for node in order:
+        value = fuser.value(node)
+        if node.origin and not isinstance(node, nodes.Move | nodes.Matmul | nodes.Attend):
+            value = replace(value, origins=tuple(dict.fromkeys([*value.origins, node.origin])))
+        if node in outputs:
+            view = fuser.output(node, value)
+            fuser.temporary.remove(view.storage)
+            value, results[node] = _Plain(node.shape, view.read), view.storage
+        elif (node in stored and not _is_free(value)) or (
+            node in repeated and fuser.is_worth_storing_for_reductions(value)
+        ):
+            value = fuser.stored(value, node.order)
+        fuser.values[node] = value
+    return Fused(fuser.calls, fuser.inputs, [results[node] for node in outputs], list(fuser.packings.values()))

@@ -1,0 +1,267 @@
+"""The kernel for any chain of elementwise operations, broadcasts, look-ups and reductions.
+
+Threads share the outer axes. For each point of those, the reductions run one after another, and then the loops over
+the inner axes store the results. Vector lanes run along the innermost axis of each nest; where the reductions would
+then stride through memory, they run across the last outer axis instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from typing import NamedTuple
+
+from tilewright.driver.compiler import compile
+from tilewright.driver.kernel import Kernel
+from tilewright.graph.calls import Call, Only
+from tilewright.graph.sizes import Size, product
+from tilewright.graph.terms import (
+    Apply,
+    Axis,
+    Fold,
+    Read,
+    Term,
+    View,
+    applied,
+    folds,
+    reads,
+    renamed,
+    runs,
+    varying_axes,
+)
+from tilewright.hardware import CpuTarget, cpu_target
+from tilewright.ir import dtypes
+from tilewright.ir.expr import ONE, Buffer, Const, Expr, Var, binary, cast, ceildiv, minimum, static
+from tilewright.ir.reduction import identity
+from tilewright.ir.stmt import Alloc, Body, For, Let, PrimFunc, Stmt, Store
+
+_CHUNK = 4096
+_COLUMNS = 256
+_SHORT = 128
+# A float32 sum with more terms than this in one lane is kept in float64.
+_MOST_TERMS = 256
+_ROW_LANES = 32
+
+
+class _Operand(NamedTuple):
+    """A buffer over these axes, then one more for each look-up. `unit` is the position of the one with stride 1."""
+
+    dtype: str
+    axes: tuple[int, ...]
+    unit: int | None
+    lookups: tuple[int, ...]
+
+
+class _Position(NamedTuple):
+    """An offset, then a stride for each axis. Those that are None are parameters."""
+
+    axes: tuple[int, ...]
+    factors: tuple[int | None, ...]
+
+
+class _Reduction(NamedTuple):
+    dtype: str
+    op: str
+    axes: tuple[int, ...]
+    term: int
+
+
+class _Operation(NamedTuple):
+    what: Apply
+    operands: tuple[int, ...]
+
+
+_Step = Const | _Operand | _Position | _Reduction | _Operation
+
+
+class _Nest(NamedTuple):
+    """All that a kernel depends on. Steps name earlier steps, and axes, by number; an extent of None is a parameter.
+
+    The first `outer` axes are shared out, and the `inner` ones follow them. The output has a leading axis over `results`.
+    """
+
+    extents: tuple[int | None, ...]
+    outer: int
+    inner: int
+    across: bool
+    steps: tuple[_Step, ...]
+    results: tuple[int, ...]
+    output: _Operand
+
+
+def _known(size: Size) -> int | None:
+    return size if isinstance(size, int) else None
+
+
+class _Describer:
+    """Turns terms into steps, and collects the arguments that go with them."""
+
+    def __init__(self, extents: dict[Axis, Size]) -> None:
+        self.extents, self.numbers = extents, {axis: number for number, axis in enumerate(extents)}
+        self.found: dict[Term, int] = {}
+        self.steps: list[_Step] = []
+        self.arguments: list[View | Size] = []
+
+    def number(self, term: Term) -> int:
+        if term not in self.found:
+            self.steps.append(self.step(term))
+            self.found[term] = len(self.steps) - 1
+        return self.found[term]
+
+    def step(self, term: Term) -> _Step:
+        if isinstance(term, Apply):
+            return _Operation(term._replace(operands=()), tuple(map(self.number, term.operands)))
+        if isinstance(term, Fold):
+            return _Reduction(term.dtype, term.op, tuple(self.numbers[a] for a in term.axes), self.number(term.term))
+        if not isinstance(term, Read):
+            return term
+        lookups = tuple(self.number(lookup.position) for lookup in term.lookups)
+        steps = sorted(term.steps, key=lambda step: self.numbers[step[0]])
+        axes, strides = tuple(self.numbers[axis] for axis, _ in steps), [stride for _, stride in steps]
+        if term.storage is None:
+            self.arguments += [factor for factor in (term.offset, *strides) if _known(factor) is None]
+            return _Position(axes, tuple(map(_known, (term.offset, *strides))))
+        shape = (*(self.extents[axis] for axis, _ in steps), *(lookup.extent for lookup in term.lookups))
+        self.arguments.append(View(term.storage, term.offset, shape, (*strides, *(at.stride for at in term.lookups))))
+        return _Operand(term.dtype, axes, max((n for n, s in enumerate(strides) if s == 1), default=None), lookups)
+
+
+def fused_call(target: View, order: Sequence[int], terms: Sequence[Term], gap: Size, origins: tuple[str, ...]) -> Call:
+    """Store each term in a view like `target`, `gap` elements after the one before.
+
+    The reductions must vary along the same axes, and none along an axis of another.
+    """
+    reductions, among = folds(*terms), [target.read, *reads(*terms)]
+    axes, bound = [axis for axis in order if target.shape[axis] != 1], varying_axes(*reductions)
+    outer = runs([axis for axis in axes if axis in bound or not reductions], target.shape, among)
+    inner = runs([axis for axis in axes if axis not in bound and reductions], target.shape, among)
+    extents: dict[Axis, Size] = {run[-1]: product([target.shape[axis] for axis in run]) for run in outer + inner}
+    merged: dict[Axis, Axis | None] = dict.fromkeys(axis for run in outer + inner for axis in run[:-1])
+    strides = [target.strides[run[-1]] for run in outer + inner]
+    output = View(target.storage, target.offset, (len(terms), *extents.values()), (gap, *strides))
+    extents |= {axis: axis.extent for each in reductions for axis in each.axes}
+
+    def is_dense_along(axis: Axis) -> bool:
+        return any(read.storage and read.strides.get(axis) == 1 for read in reads(*reductions))
+
+    across = bool(outer and reductions) and is_dense_along(outer[-1][-1])
+    across &= not any(is_dense_along(each.axes[-1]) for each in reductions)
+    describer = _Describer(extents)
+    results = tuple(describer.number(renamed(term, merged)) for term in terms)
+    known = list(map(_known, extents.values()))
+    # Only the sizes that shape the inner loops are compiled in, so that other batches and lengths share the kernel.
+    free = len(outer) if reductions else len(outer) - 1
+    if not reductions and free > 1 and max(known[free] or _CHUNK, known[free - 1] or _CHUNK) <= _SHORT:
+        free -= 1
+    if not reductions and free >= 0 and (known[free] or _CHUNK) >= _CHUNK:
+        free, across = free + 1, True
+    known[: max(free, 0)] = [None] * free
+    unit = max((n + 1 for n, stride in enumerate(strides) if stride == 1), default=None)
+    written = _Operand(target.storage.dtype, tuple(range(len(strides))), unit, ())
+    free = max(free, 0)
+    nest = _Nest(tuple(known), free, len(strides) - free, across, tuple(describer.steps), results, written)
+    sizes = [size for size, fixed in zip(extents.values(), known, strict=True) if fixed is None]
+    kind = "reduction" if reductions else "elementwise"
+    return Call(Only(_kernel(nest, cpu_target("cpu"))), (*sizes, *describer.arguments, output), kind, origins)
+
+
+class _Writer:
+    def __init__(self, nest: _Nest) -> None:
+        self.nest = nest
+        self.extents = [Var(f"n{a}", is_size=True) if n is None else Const(n) for a, n in enumerate(nest.extents)]
+        self.params: list[Buffer | Var] = [extent for extent in self.extents if isinstance(extent, Var)]
+        self.variables = [Var(f"i{axis}") for axis in range(len(nest.extents))]
+        self.indices: list[Expr] = list(self.variables)
+        self.lane, self.lanes = Var("lane"), Var("lanes")
+        self.buffers: dict[int, Buffer] = {}
+        self.factors: dict[int, list[Expr]] = {}
+        self.totals: dict[int, Expr] = {}
+        for number, step in enumerate(nest.steps):
+            if isinstance(step, _Operand):
+                self.buffers[number] = self.buffer(f"x{number}", step)
+            elif isinstance(step, _Position):
+                self.factors[number] = [Var(f"p{number}") if each is None else Const(each) for each in step.factors]
+                self.params += [factor for factor in self.factors[number] if isinstance(factor, Var)]
+        self.output = self.buffer("out", nest.output, Const(len(nest.results)))
+
+    def buffer(self, name: str, operand: _Operand, *leading: Expr) -> Buffer:
+        tables = (Var(f"{name}_size{n}", is_size=True) for n in operand.lookups)
+        shape = (*leading, *(self.extents[axis] for axis in operand.axes), *tables)
+        strides = (ONE if n == operand.unit else Var(f"{name}_step{n}", is_size=True) for n in range(len(shape)))
+        self.params.append(buffer := Buffer(name, shape, operand.dtype, strides=tuple(strides) if shape else None))
+        return buffer
+
+    def value(self, number: int, known: dict[int, Expr], body: list[Stmt]) -> Expr:
+        if number not in known:
+            step = self.nest.steps[number]
+            if isinstance(step, _Operand):
+                looked_up = [self.value(position, known, body) for position in step.lookups]
+                value: Expr = self.buffers[number][(*(self.indices[axis] for axis in step.axes), *looked_up)]
+            elif isinstance(step, _Position):
+                start, *strides = self.factors[number]
+                value = sum((self.indices[axis] * n for axis, n in zip(step.axes, strides, strict=True)), start)
+            elif isinstance(step, _Operation):
+                value = applied(step.what, [self.value(operand, known, body) for operand in step.operands])
+            else:
+                value = cast(self.totals[number], step.dtype) if isinstance(step, _Reduction) else step
+            if not isinstance(value, Const):
+                body.append(Let(var := Var(f"t{number}", value.dtype), value))
+                value = var
+            known[number] = value
+        return known[number]
+
+    def loops(self, axes: Sequence[int], finish: Callable[[Callable[[int], Expr]], list[Stmt]]) -> Body:
+        """A nest over the axes around the statements that `finish` makes from the values of steps."""
+        known: dict[int, Expr] = {}
+        values: list[Stmt] = []
+        last = finish(lambda number: self.value(number, known, values))
+        body: Body = (*values, *last)
+        if self.nest.across:
+            body = (For(self.lane, self.lanes, body, "vectorized"),)
+        for axis in reversed(axes):
+            is_vector = axis == axes[-1] and not self.nest.across
+            body = (For(self.variables[axis], self.extents[axis], body, "vectorized" if is_vector else "serial"),)
+        return body
+
+    def reduction(self, number: int, step: _Reduction) -> Body:
+        count = static(reduce(lambda a, b: a * b, (self.extents[axis] for axis in step.axes)))
+        is_long = count is None or count > _MOST_TERMS * (1 if self.nest.across else _ROW_LANES)
+        dtype = "float64" if step.op == "add" and dtypes.is_float(step.dtype) and is_long else step.dtype
+        partial = Buffer(f"total{number}", (Const(_COLUMNS if self.nest.across else 1),), dtype, "local")
+        at = (self.lane if self.nest.across else Const(0),)
+        start = self.loops((), lambda _: [Store(partial, at, identity(step.op, dtype))])
+        update = self.loops(
+            step.axes, lambda value: [Store(partial, at, binary(step.op, partial[at], cast(value(step.term), dtype)))]
+        )
+        self.totals[number] = partial[at] if self.nest.across else Var(f"whole{number}", dtype)
+        kept = self.totals[number]
+        return (Alloc(partial), *start, *update, *([Let(kept, partial[at])] if isinstance(kept, Var) else []))
+
+    def function(self) -> PrimFunc:
+        nest, head, shared = self.nest, list[Stmt](), self.extents[: self.nest.outer]
+        reductions = [(number, step) for number, step in enumerate(nest.steps) if isinstance(step, _Reduction)]
+        width = _COLUMNS if reductions else _CHUNK
+        if nest.across:
+            last, chunk = nest.outer - 1, self.variables[nest.outer - 1]
+            shared[last], self.indices[last] = ceildiv(self.extents[last], width), chunk * width + self.lane
+            head.append(Let(self.lanes, minimum(width, self.extents[last] - chunk * width)))
+        body = [stmt for number, step in reductions for stmt in self.reduction(number, step)]
+        at = self.indices[: nest.outer + nest.inner]
+        body += self.loops(
+            range(nest.outer, nest.outer + nest.inner),
+            lambda value: [Store(self.output, (Const(n), *at), value(each)) for n, each in enumerate(nest.results)],
+        )
+        if not shared:
+            return PrimFunc("fused", tuple(self.params), tuple(body))
+        task = Var("task")
+        rest: Expr = task
+        for axis in reversed(range(nest.outer)):
+            head.insert(0, Let(self.variables[axis], rest % shared[axis] if axis else rest))
+            rest //= shared[axis]
+        tasks = reduce(lambda a, b: a * b, shared)
+        return PrimFunc("fused", tuple(self.params), (For(task, tasks, (*head, *body), "parallel"),))
+
+
+@cache
+def _kernel(nest: _Nest, cpu: CpuTarget) -> Kernel:
+    return compile(_Writer(nest).function(), cpu)

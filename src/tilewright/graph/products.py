@@ -1,0 +1,141 @@
+"""Calls of the operator library's kernels: products with any elementwise epilogue, and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from tilewright.driver.kernel import Kernel
+from tilewright.graph.calls import Call, Packing
+from tilewright.graph.sizes import Shape, dense_strides, product
+from tilewright.graph.terms import Apply, Read, Storage, Term, View, applied, folds, reads, view_of, with_reads
+from tilewright.hardware import cpu_target
+from tilewright.ir.expr import Const, Expr
+from tilewright.ops.attention_kernels import FEW_QUERIES, Attention, attention_kernel
+from tilewright.ops.dense import compile_variants, product_kernel
+from tilewright.ops.launch import PLANS_KEPT
+from tilewright.ops.packing import panels_shape
+from tilewright.ops.product import Epilogue, Product
+
+_product_kernel = lru_cache(PLANS_KEPT)(product_kernel)
+
+
+@dataclass(frozen=True)
+class _ProductChoice:
+    """The sizes are batch, m, n and k."""
+
+    product: Product
+    sizes: Shape
+
+    def prepare(self) -> None:
+        if isinstance(rows := self.sizes[1], int):
+            self.pick(1, (1, rows, 1, 1))
+        else:
+            compile_variants(self.product)
+
+    def pick(self, threads: int, sizes: tuple[int, ...]) -> tuple[Kernel, tuple[int, ...]]:
+        return _product_kernel(self.product, threads, *sizes)
+
+
+@dataclass(frozen=True)
+class _AttentionChoice:
+    """The sizes are those of a key, of a value, and the numbers of heads, of key heads and of queries."""
+
+    attention: Attention
+    sizes: Shape
+
+    def prepare(self) -> None:
+        *fixed, queries = self.sizes
+        if all(isinstance(size, int) for size in fixed):
+            for count in (queries,) if isinstance(queries, int) else (FEW_QUERIES, FEW_QUERIES + 1):
+                self.pick(1, (*fixed, count))
+
+    def pick(self, threads: int, sizes: tuple[int, ...]) -> tuple[Kernel, tuple[int, ...]]:
+        dim, value_dim, heads, shared, queries = sizes
+        attention = replace(self.attention, dim=dim, value_dim=value_dim, group=heads // shared)
+        return attention_kernel(attention, cpu_target("cpu"), decoding=queries <= FEW_QUERIES), ()
+
+
+@dataclass(frozen=True)
+class _Formula:
+    """A term whose reads have an argument's number as their offset."""
+
+    term: Term
+
+    def __call__(self, *arguments: Expr) -> Expr:
+        def value(term: Term) -> Expr:
+            if isinstance(term, Apply):
+                return applied(term, [value(operand) for operand in term.operands])
+            assert isinstance(term, Read | Const)
+            return arguments[term.offset] if isinstance(term, Read) else term
+
+        return value(self.term)
+
+
+def is_dense_along(view: View, axis: int) -> bool:
+    return bool(view.strides[axis] == 1 or view.shape[axis] == 1)
+
+
+def packing(weight: View, dtype: str | None) -> Packing:
+    """For a [k, n] view of an input."""
+    dtype = weight.storage.dtype if dtype is None or weight.storage.dtype == "float64" else dtype
+    (k, n), source = weight.shape, weight._replace(shape=weight.shape[::-1], strides=weight.strides[::-1])
+    return Packing(source, dtype, Storage(dtype, product(panels_shape(n, k, dtype))), Storage("float32", n))
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A product that has not been called yet, so that what uses it can still join its kernel."""
+
+    x: View
+    weight: View | Packing
+    result: View
+    origins: tuple[str, ...]
+
+    def can_absorb(self, term: Term, target: View) -> bool:
+        """Whether the term, in the result's shape, can be the epilogue."""
+        last = len(target.shape) - 1
+        return (
+            is_dense_along(target, last)
+            and not folds(term)
+            and all(
+                read == self.result.read
+                if read.storage is self.result.storage
+                else read.storage and not read.lookups and read.strides.get(last, 0) in (0, 1)
+                for read in reads(term)
+            )
+        )
+
+    def call(self, term: Term, target: View, origins: Sequence[str] = ()) -> Call:
+        x, weight, (*batch, m, n) = self.x, self.weight, target.shape
+        others = [read for read in reads(term) if read.storage is not self.result.storage]
+        numbers = {read: number for number, read in enumerate([self.result.read, *others])}
+        formula = _Formula(with_reads(term, lambda read: Read(read.dtype, None, numbers[read], ())))
+        kinds = [(read.dtype, len(batch) + 1 in read.strides) for read in others]
+        views = [view_of(read, (*batch, m, n if wide else 1)) for read, (_, wide) in zip(others, kinds, strict=True)]
+        described = Product(x.storage.dtype, x.storage.dtype, "kn", not is_dense_along(x, -1), batched=bool(batch))
+        if isinstance(weight, Packing):
+            shape = panels_shape(n, x.shape[-1], weight.dtype)
+            described = replace(described, weight_dtype=weight.dtype, axes="panels")
+            weights = [View(weight.panels, 0, shape, dense_strides(shape))]
+            weights += [View(weight.scale, 0, (n,), (1,))] * described.is_scaled
+        else:
+            described, weights = replace(described, weight_transposed=not is_dense_along(weight, -1)), [weight]
+        described = replace(described, epilogue=Epilogue(formula, tuple(kinds), term.dtype))
+        choice = _ProductChoice(described, (product(batch), m, n, x.shape[-1]))
+        kind = "linear" if isinstance(weight, Packing) else "matmul"
+        return Call(choice, (x, *weights, *views, target), kind, tuple(dict.fromkeys([*self.origins, *origins])))
+
+
+def attention_call(operands: Sequence[View], target: View, causal: bool, scale: float, origins: Sequence[str]) -> Call:
+    """The operands are q, k, v and perhaps a mask, each dense along its last axis or, for a mask, constant along it."""
+    q, k, v, *masks = operands
+    attention = Attention(q.storage.dtype, 0, 0, 1, causal)
+    if masks:
+        (mask,) = masks
+        varies = mask.strides[3] != 0
+        masks = [mask._replace(shape=(*mask.shape[:3], mask.shape[3] if varies else 1))]
+        attention = replace(attention, mask_dtype=mask.storage.dtype, mask_varies=(True, varies))
+    choice = _AttentionChoice(attention, (q.shape[3], v.shape[3], q.shape[1], k.shape[1], q.shape[2]))
+    return Call(choice, (q, k, v, *masks, target, scale), "attention", tuple(origins))

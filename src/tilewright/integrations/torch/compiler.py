@@ -1,0 +1,152 @@
+"""The `torch.compile` backend."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._pytree import tree_leaves
+
+from tilewright.errors import ArgumentError, TilewrightError
+from tilewright.integrations.torch.partition import partition
+from tilewright.integrations.torch.regions import Declined, Region
+from tilewright.integrations.torch.reports import current_report, record_fallback
+from tilewright.integrations.torch.translation import Translation, name_of
+
+_WEIGHT_TYPES = (None, "bfloat16", "int8")
+_NEEDS_GRADIENTS = "it needs gradients; call the model under torch.no_grad() or torch.inference_mode()"
+log = logging.getLogger("tilewright")
+
+
+def _reported(function: Callable[..., Any], name: str, reason: str) -> Callable[..., Any]:
+    def fallback(*arguments: Any, **keywords: Any) -> Any:
+        start, result = time.perf_counter(), function(*arguments, **keywords)
+        if (report := current_report()) is not None:
+            record_fallback(report, name, reason, time.perf_counter() - start)
+        return result
+
+    return fallback
+
+
+class _Assembler:
+    """Builds the graph that runs: a call for each region, among the operations that PyTorch keeps."""
+
+    def __init__(self, module: fx.GraphModule, weights: Collection[fx.Node], weight_dtype: str | None) -> None:
+        self.parts, self.weight_dtype = partition(module.graph, weights), weight_dtype
+        self.graph = fx.Graph()
+        self.copies: dict[fx.Node, fx.Node] = {}
+        for node in module.graph.find_nodes(op="placeholder"):
+            self.copy(node)
+        self.symbols = tuple(
+            self.graph.call_method(method, (self.copy(node), axis)) if method else self.copy(node)
+            for node, method, axis in self.parts.symbols.values()
+        )
+        (output,) = module.graph.find_nodes(op="output")
+        wanted = [*output.all_input_nodes]
+        for step in self.parts.steps:
+            if not isinstance(step, Translation):
+                wanted += step.all_input_nodes
+                continue
+            wanted += self.parts.sources(n for node in step.members for n in node.all_input_nodes) - step.members.keys()
+        self.needed = self.parts.sources(wanted)
+        for step in self.parts.steps:
+            self.region(step) if isinstance(step, Translation) else self.copy(step)
+        self.copy(output)
+
+    def copy(self, node: fx.Node) -> fx.Node:
+        if node not in self.copies:
+            self.copies[node] = self.graph.node_copy(node, self.copy)
+            self.copies[node].meta = {"reason": self.parts.reasons.get(node)}
+        return self.copies[node]
+
+    def region(self, translation: Translation) -> None:
+        if not (outputs := [node for node in translation.members if node in self.needed]):
+            return
+        try:
+            region = Region(translation, outputs, list(self.parts.symbols), self.weight_dtype)
+        except TilewrightError as error:
+            reason = f"its kernel was refused: {str(error).partition(chr(10))[0]}"
+            log.warning("Tilewright leaves %d operations to PyTorch, since %s", len(translation.members), reason)
+            for node in translation.members:
+                self.parts.reasons[node] = reason
+                self.copy(node)
+            return
+
+        def kernels(*arguments: Any) -> list[torch.Tensor]:
+            return region.run(*arguments)
+
+        call = self.graph.call_function(kernels, (self.symbols, *map(self.copy, region.inputs)))
+        for position, node in enumerate(outputs):
+            self.copies[node] = self.graph.call_function(operator.getitem, (call, position))
+
+
+class _Compiled:
+    """An ATen graph, called with a list of its arguments."""
+
+    _boxed_call = True
+
+    def __init__(self, module: fx.GraphModule, weights: Collection[fx.Node], weight_dtype: str | None) -> None:
+        self._module = fx.GraphModule(module, _Assembler(module, weights, weight_dtype).graph)
+        self._forward = self._module.forward
+        self._original = _reported(module.forward, "whole graph", "the kernels declined its tensors")
+
+    @cached_property
+    def _timed(self) -> Callable[..., Any]:
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self._module.graph, {}))
+        for node in graph.nodes:
+            if node.meta.get("reason") and node.target is not operator.getitem:
+                node.target = _reported(node.target, name_of(node), node.meta["reason"])
+        forward: Callable[..., Any] = fx.GraphModule(self._module, graph).forward
+        return forward
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        try:
+            return (self._forward if current_report() is None else self._timed)(*arguments)
+        except Declined:
+            pass
+        return self._original(*arguments)
+
+
+def _weight_dtype(options: Mapping[str, object]) -> str | None:
+    if unknown := [name for name in options if name != "weights"]:
+        raise ArgumentError(f'the tilewright backend has no option {unknown[0]!r:.40}; its one option is "weights"')
+    given = options.get("weights")
+    name = None if given is None else str(given).removeprefix("torch.")
+    if name not in _WEIGHT_TYPES:
+        raise ArgumentError(f'the option "weights" is {given!r:.40}; expected "bfloat16", "int8" or None')
+    return name
+
+
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, object] | None = None, mode: object = None
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="tilewright")` calls. Every `mode` gives the same code."""
+    weight_dtype = _weight_dtype(options or {})
+    (output,) = module.graph.find_nodes(op="output")
+    results = tree_leaves([node.meta.get("example_value") for node in output.all_input_nodes])
+    if torch.is_grad_enabled() and any(getattr(result, "requires_grad", False) for result in results):
+        log.warning("Tilewright leaves a graph to PyTorch, since %s", _NEEDS_GRADIENTS)
+        return _reported(module.forward, "whole graph", _NEEDS_GRADIENTS)
+
+    def for_inference(aten_module: fx.GraphModule, _: object) -> _Compiled:
+        context = torch._guards.TracingContext.try_get()
+        fixed = context.fw_metadata.static_input_indices if context and context.fw_metadata else []
+        arguments = aten_module.graph.find_nodes(op="placeholder")
+        return _Compiled(aten_module, {arguments[position] for position in fixed}, weight_dtype)
+
+    def for_training(aten_module: fx.GraphModule, _: object) -> Any:
+        return make_boxed_func(_reported(aten_module.forward, "whole graph", _NEEDS_GRADIENTS))
+
+    compiled: Callable[..., Any] = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)(
+        module, inputs
+    )
+    return compiled

@@ -1,0 +1,101 @@
+"""Splits an ATen graph into regions for our kernels, and the operations that stay in PyTorch.
+
+Views and arithmetic on sizes belong to neither side: each works out those that it needs. So a view that leaves a region
+is made by PyTorch from the tensor under it, and shares memory exactly as in eager mode.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+import sympy
+import torch
+from torch import fx
+
+from tilewright.integrations.torch.tensors import Unsupported
+from tilewright.integrations.torch.translation import SCALARS, Translation, is_view
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Partition:
+    """`symbols` has, for each symbolic size, the argument that it is, or is a size or a stride of."""
+
+    symbols: dict[sympy.Symbol, tuple[fx.Node, str, int]]
+    steps: list[Translation | fx.Node] = field(default_factory=list)
+    reasons: dict[fx.Node, str] = field(default_factory=dict)
+    derived: set[fx.Node] = field(default_factory=set)
+
+    def sources(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:
+        """The nodes, with each view and size replaced by what it comes from."""
+        found, stack = set(), list(nodes)
+        while stack:
+            if (node := stack.pop()) not in found:
+                found.add(node)
+                stack += node.all_input_nodes if node in self.derived else []
+        return found - self.derived
+
+
+def _symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, str, int]]:
+    found = {}
+    for node in graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt):
+            found[value.node.expr] = (node, "", 0)
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            for method in ("size", "stride"):
+                for axis, size in enumerate(getattr(value, method)()):
+                    if isinstance(size, torch.SymInt):
+                        found.setdefault(size.node.expr, (node, method, axis))
+    return {symbol: place for symbol, place in found.items() if isinstance(symbol, sympy.Symbol)}
+
+
+def _tidy(graph: fx.Graph) -> None:
+    """Drop what would only split a region: checks that tracing has made, and empty parts of a concatenation."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        result = node.meta["val"]
+
+        def matters(part: torch.Tensor, dtype: torch.dtype = result.dtype) -> bool:
+            return part.dtype != dtype or not any(isinstance(size, int) and size == 0 for size in part.shape)
+
+        if parts := [part for part in node.args[0] if matters(part.meta["val"])]:
+            node.update_arg(0, parts)
+    for node in reversed(graph.nodes):
+        if not node.users and node.target in (aten.lift_fresh_copy.default, operator.getitem):
+            graph.erase_node(node)
+
+
+def partition(graph: fx.Graph, weights: Collection[fx.Node]) -> Partition:
+    _tidy(graph)
+    parts = Partition(_symbols(graph))
+    views: set[fx.Node] = set()
+    region = Translation(views, weights, frozenset(parts.symbols))
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            parts.steps.append(node)
+        if node.op != "call_function":
+            continue
+        if isinstance(node.meta.get("val"), SCALARS) and node.users and not node.is_impure():
+            parts.derived.add(node)
+            continue
+        try:
+            region.add(node)
+        except Unsupported as reason:
+            parts.reasons[node] = str(reason)
+            mutates = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+            # An operation that needs nothing from the open region runs ahead of it, and leaves it whole.
+            if mutates or not parts.sources(node.all_input_nodes).isdisjoint(region.members):
+                parts.steps.append(region)
+                region = Translation(views, weights, frozenset(parts.symbols))
+            parts.steps.append(node)
+        else:
+            if is_view(node):
+                views.add(node)
+                parts.derived.add(node)
+    parts.steps.append(region)
+    return parts

@@ -1,0 +1,88 @@
+"""A compiled run of operations, as a function from tensors to new tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+import torch
+from torch import fx
+
+from tilewright.driver.kernel import host
+from tilewright.graph.fusion import fuse
+from tilewright.graph.program import Program
+from tilewright.hardware.threads import MAX_THREADS
+from tilewright.integrations.torch.reports import current_report, record_kernel
+from tilewright.integrations.torch.tensors import dtype_of, evaluator, shape_of, size_of, strides_of
+from tilewright.integrations.torch.translation import Translation
+from tilewright.integrations.torch.weights import PackedWeights
+from tilewright.ops.launch import empty_tensor
+
+_LAYOUTS_KEPT = 32
+_Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class Declined(Exception):
+    """The kernels cannot take these tensors, or met a bad index. PyTorch then gives the result, or its own error."""
+
+
+def _as_promised(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor, or a copy of it, with this layout."""
+    if tensor.shape != shape:
+        raise Declined
+    found = tensor.stride()
+    if found == strides or all(n == 1 or a == b for n, a, b in zip(shape, found, strides, strict=True)):
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="cpu")
+    if torch._debug_has_internal_overlap(copy):
+        raise Declined
+    return copy.copy_(tensor)
+
+
+class Region:
+    """`run` takes the values of the symbols, then those of `inputs`, and gives those of `outputs`."""
+
+    def __init__(
+        self, translation: Translation, outputs: Sequence[fx.Node], symbols: Sequence[object], weights: str | None
+    ) -> None:
+        fused = fuse([translation.values[node] for node in outputs], weights)
+        self.inputs = [translation.inputs[node] for node in fused.inputs]
+        self._program = Program(fused, partial(evaluator, symbols))
+        numbers = {storage: number for number, storage in enumerate(fused.inputs.values())}
+        self._packed = [numbers[packing.source.storage] for packing in fused.packings]
+        self._weights = PackedWeights(fused.packings)
+        results = [node.meta["val"] for node in outputs]
+        self._dtypes = [dtype_of(result.dtype) for result in results]
+        # Dynamo guards the layout of a graph's arguments. That of an operation's result is only what tracing predicted.
+        self._unguarded = [number for number, node in enumerate(self.inputs) if node.op != "placeholder"]
+        self._tuples = [part for each in results for part in (shape_of(each), tuple(map(size_of, each.stride())))]
+        for number in self._unguarded:
+            self._tuples += [shape_of(traced := self.inputs[number].meta["val"]), strides_of(traced)]
+        self._evaluate = evaluator(symbols, list(itertools.chain(*self._tuples)))
+        self._layouts = lru_cache(_LAYOUTS_KEPT)(self._layouts_at)
+        host().adopt_torch()
+
+    def _layouts_at(self, symbols: tuple[int, ...]) -> tuple[list[_Layout], list[_Layout]]:
+        """The shape and strides of each output, and of each unguarded input."""
+        values = iter(self._evaluate(*symbols))
+        tuples = [tuple(itertools.islice(values, len(each))) for each in self._tuples]
+        layouts = list(zip(tuples[::2], tuples[1::2], strict=True))
+        return layouts[: len(self._dtypes)], layouts[len(self._dtypes) :]
+
+    def run(self, symbols: tuple[int, ...], *given: torch.Tensor) -> list[torch.Tensor]:
+        inputs, (layouts, promised) = list(given), self._layouts(symbols)
+        for number, layout in zip(self._unguarded, promised, strict=True):
+            inputs[number] = _as_promised(inputs[number], *layout)
+        weights = self._weights.resolve([inputs[number] for number in self._packed])
+        outputs = [empty_tensor(*layout, dtype) for layout, dtype in zip(layouts, self._dtypes, strict=True)]
+        addresses = [*map(torch.Tensor.data_ptr, inputs), *weights.addresses, *map(torch.Tensor.data_ptr, outputs)]
+        report, threads = current_report(), min(torch.get_num_threads(), MAX_THREADS)
+        times = None if report is None else np.zeros(len(self._program.calls) + 1, np.int64)
+        if self._program.run(symbols, addresses, host().torch_parallel_for(), threads, times):
+            raise Declined
+        if report is not None and times is not None:
+            for call, nanoseconds in zip(self._program.calls, np.diff(times).tolist(), strict=True):
+                record_kernel(report, call.kind, call.origins, nanoseconds / 1e9)
+        return outputs

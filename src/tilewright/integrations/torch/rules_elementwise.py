@@ -1,0 +1,156 @@
+"""Rules for elementwise operations. Half types are computed in float32 and rounded after each one, as in PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.graph import nodes
+from tilewright.graph.nodes import Node, apply
+from tilewright.integrations.torch.rules import Rule, rule, typed, working
+from tilewright.integrations.torch.tensors import dtype_of, require
+from tilewright.ir import dtypes
+
+Formula = Callable[..., Node]
+
+
+def _operand(value: object, dtype: str) -> Node:
+    is_array = isinstance(value, Node) and value.shape
+    return typed(typed(value, dtype) if is_array else value, working(dtype))
+
+
+def _in_result_type(formula: Formula, kinds: tuple[str, ...]) -> Rule:
+    def lower(out: Tensor, *operands: object, **options: object) -> Node:
+        dtype = dtype_of(out.dtype)
+        require(dtype in kinds, f"its type is {dtype}")
+        return formula(*(None if each is None else _operand(each, dtype) for each in operands), **options)
+
+    return lower
+
+
+def _define(formulas: dict[str, Formula], kinds: tuple[str, ...]) -> None:
+    for names, formula in formulas.items():
+        rule(*names.split())(_in_result_type(formula, kinds))
+
+
+def _scaled(x: Node, alpha: object) -> Node:
+    return x if isinstance(alpha, int | float) and alpha == 1 else x * typed(alpha, x.dtype)
+
+
+def _clamp(x: Node, low: Node | float | None = None, high: Node | float | None = None) -> Node:
+    x = x if low is None else apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * apply("sigmoid", x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+    return x * (apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+
+
+def _hard_sigmoid(x: Node) -> Node:
+    return _clamp(x + 3, 0, 6) / 6
+
+
+_NUMBERS = (*dtypes.SIGNED, *dtypes.UNSIGNED, *dtypes.FLOATS)
+_define(
+    {
+        "add.Tensor add.Scalar": lambda a, b, factor=1, alpha=1: a + _scaled(b, alpha if factor == 1 else factor),
+        "sub.Tensor sub.Scalar": lambda a, b, factor=1, alpha=1: a - _scaled(b, alpha if factor == 1 else factor),
+        "rsub": lambda a, b, factor=1, alpha=1: b - _scaled(a, alpha if factor == 1 else factor),
+        "mul.Tensor mul.Scalar": partial(apply, "mul"),
+        "neg": partial(apply, "neg"),
+        "abs": partial(apply, "abs"),
+        "maximum clamp_min": partial(apply, "max"),
+        "minimum clamp_max": partial(apply, "min"),
+        "clamp": _clamp,
+        "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+        "relu": lambda x: apply("max", x, 0),
+        "addcmul": lambda x, a, b, value=1: x + _scaled(a, value) * b,
+    },
+    _NUMBERS,
+)
+_define(
+    {
+        **{
+            name: partial(apply, name)
+            for name in [
+                "exp",
+                "log",
+                "tanh",
+                "erf",
+                "sigmoid",
+                "sqrt",
+                "rsqrt",
+                "sin",
+                "cos",
+                "floor",
+                "ceil",
+                "trunc",
+            ]
+        },
+        "round.default": partial(apply, "round"),
+        "div.Tensor div.Scalar": partial(apply, "div"),
+        "reciprocal": lambda x: 1 / x,
+        "gelu": _gelu,
+        "silu": lambda x: x * apply("sigmoid", x),
+        "leaky_relu": lambda x, slope=0.01: apply("select", apply("gt", x, 0), x, x * slope),
+        "hardsigmoid": _hard_sigmoid,
+        "hardswish": lambda x: x * _hard_sigmoid(x),
+    },
+    dtypes.FLOATS,
+)
+_define(
+    {f"bitwise_{op} logical_{op}": partial(apply, op) for op in ("and", "or", "xor", "not")},
+    (dtypes.BOOL, *dtypes.SIGNED, *dtypes.UNSIGNED),
+)
+
+_POWERS: dict[float, Formula] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: partial(apply, "sqrt"),
+    -0.5: partial(apply, "rsqrt"),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@rule("pow.Tensor_Scalar")
+def _power(out: Tensor, x: Node, exponent: Any) -> Node:
+    require(isinstance(exponent, int | float) and exponent in _POWERS, "PyTorch has the faster general power")
+    dtype = dtype_of(out.dtype)
+    require(dtype in dtypes.FLOATS or (exponent > 0 and dtype != dtypes.BOOL), "it is not a power of floats")
+    return _POWERS[exponent](_operand(x, dtype))
+
+
+def _stand_in(value: object) -> object:
+    """Something that PyTorch promotes as it does the value."""
+    if isinstance(value, Node):
+        return torch.empty((1,) * bool(value.shape), dtype=getattr(torch, value.dtype), device="meta")
+    require(isinstance(value, int | float | torch.SymInt), "a scalar is complex or computed from a size")
+    return 0 if isinstance(value, torch.SymInt) else value
+
+
+def _compare(op: str, out: Tensor, a: Node, b: object) -> Node:
+    dtype = dtype_of(torch.result_type(_stand_in(a), _stand_in(b)))
+    return apply(op, *(typed(typed(each, dtype), working(dtype)) for each in (a, b)))
+
+
+for _op in ("lt", "le", "gt", "ge", "eq", "ne"):
+    rule(f"{_op}.Tensor", f"{_op}.Scalar")(partial(_compare, _op))
+rule("isnan")(lambda out, x: apply("ne", x, x))
+
+
+@rule("where.self")
+def _where(out: Tensor, condition: Node, a: object, b: object) -> Node:
+    dtype = dtype_of(out.dtype)
+    return apply("select", nodes.cast(condition, dtypes.BOOL), typed(a, dtype), typed(b, dtype))
+
+
+rule("masked_fill")(lambda out, x, mask, value: _where(out, mask, value, x))

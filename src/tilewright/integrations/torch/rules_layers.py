@@ -1,0 +1,200 @@
+"""Rules for reductions, norms, products and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from tilewright.graph import nodes
+from tilewright.graph.nodes import Node, apply, fold
+from tilewright.graph.sizes import normal, product
+from tilewright.integrations.torch.rules import rule, typed, widened, working
+from tilewright.integrations.torch.tensors import dtype_of, require, shape_of
+from tilewright.ir import dtypes
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Node, dims: Dims) -> list[int]:
+    rank = len(x.shape)
+    listed = [dims] if isinstance(dims, int) else dims or range(rank)
+    return [dim % rank for dim in listed if rank]
+
+
+def _mean(x: Node, axes: Sequence[int], correction: int = 0) -> Node:
+    count = normal(product([x.shape[axis] for axis in axes]) - correction)
+    return fold("add", x, axes) / apply("max", nodes.scalar(count, x.dtype), 0)
+
+
+def _moments(x: Node, axes: Sequence[int], correction: int = 0) -> tuple[Node, Node, Node]:
+    """The mean, the offsets from it, and the variance."""
+    mean = _mean(x, axes)
+    offsets = x - mean
+    return mean, offsets, _mean(offsets * offsets, axes, correction)
+
+
+def _input(out: Tensor, x: Node) -> Node:
+    return widened(nodes.cast(x, dtype_of(out.dtype)))
+
+
+def _reduction(op: str, out: Tensor, x: Node, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Node:
+    require(dtype_of(out.dtype) != dtypes.BOOL, "it reduces booleans")
+    return nodes.reshape(fold(op, _input(out, x), _axes(x, dim)), shape_of(out))
+
+
+def _any_or_all(op: str, out: Tensor, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+    truths = nodes.cast(nodes.cast(x, dtypes.BOOL), "uint8")
+    return nodes.reshape(fold(op, truths, _axes(x, dim)), shape_of(out))
+
+
+rule("sum.default", "sum.dim_IntList")(partial(_reduction, "add"))
+rule("amax", "max.default")(partial(_reduction, "max"))
+rule("amin", "min.default")(partial(_reduction, "min"))
+rule("any.default", "any.dim")(partial(_any_or_all, "max"))
+rule("all.default", "all.dim")(partial(_any_or_all, "min"))
+# The second result, the position, has no rule: a graph that uses it keeps the operation in PyTorch.
+rule("max.dim")(lambda out, *given, **options: (_reduction("max", out[0], *given, **options), None))
+rule("min.dim")(lambda out, *given, **options: (_reduction("min", out[0], *given, **options), None))
+
+
+@rule("mean.default", "mean.dim")
+def _average(out: Tensor, x: Node, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Node:
+    return nodes.reshape(_mean(_input(out, x), _axes(x, dim)), shape_of(out))
+
+
+@rule("var_mean.correction")
+def _variance(
+    out: Sequence[Tensor], x: Node, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Node, Node]:
+    require(correction in (None, 0, 1), "its correction is unusual")
+    mean, _, variance = _moments(widened(x), _axes(x, dim), int(correction is None or correction))
+    return nodes.reshape(variance, shape_of(out[0])), nodes.reshape(mean, shape_of(out[0]))
+
+
+rule("var.correction")(lambda out, *given, **options: _variance([out], *given, **options)[0])
+rule("std.correction")(lambda out, *given, **options: apply("sqrt", _variance([out], *given, **options)[0]))
+
+
+@rule("linalg_vector_norm")
+def _norm(
+    out: Tensor, x: Node, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Node:
+    require(order in (1, 2), "it is not a 1-norm or a 2-norm")
+    x, axes = _input(out, x), _axes(x, dim)
+    length = fold("add", apply("abs", x), axes) if order == 1 else apply("sqrt", fold("add", x * x, axes))
+    return nodes.reshape(length, shape_of(out))
+
+
+def _shifted(out: Tensor, x: Node, dim: int) -> tuple[Node, Node, list[int]]:
+    """The values less the largest, their exponentials, and the axes."""
+    x, axes = _input(out, x), _axes(x, dim)
+    shifted = x - fold("max", x, axes)
+    return shifted, apply("exp", shifted), axes
+
+
+@rule("_softmax")
+def _softmax(out: Tensor, x: Node, dim: int, half_to_float: bool) -> Node:
+    _, shares, axes = _shifted(out, x, dim)
+    return shares * (1 / fold("add", shares, axes))
+
+
+@rule("_safe_softmax")
+def _safe_softmax(out: Tensor, x: Node, dim: int, dtype: object = None) -> Node:
+    _, shares, axes = _shifted(out, x, dim)
+    is_hidden = apply("eq", fold("max", _input(out, x), axes), -float("inf"))
+    return apply("select", is_hidden, 0, shares * (1 / fold("add", shares, axes)))
+
+
+@rule("_log_softmax")
+def _log_softmax(out: Tensor, x: Node, dim: int, half_to_float: bool) -> Node:
+    shifted, shares, axes = _shifted(out, x, dim)
+    return shifted - apply("log", fold("add", shares, axes))
+
+
+def _affine(x: Node, weight: Node | None, bias: Node | None, trailing: int = 0) -> Node:
+    def aligned(vector: Node) -> Node:
+        return nodes.cast(nodes.reshape(vector, (*vector.shape, *[1] * trailing)), x.dtype)
+
+    x = x if weight is None else x * aligned(weight)
+    return x if bias is None else x + aligned(bias)
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    out: Sequence[Tensor], x: Node, normalised: Sequence[object], weight: Node | None, bias: Node | None, eps: float
+) -> tuple[Node, Node, Node]:
+    mean, offsets, variance = _moments(widened(x), range(len(x.shape) - len(normalised), len(x.shape)))
+    factor = apply("rsqrt", variance + typed(eps, variance.dtype))
+    return _affine(offsets * factor, weight, bias), mean, factor
+
+
+@rule("native_group_norm")
+def _group_norm(out: Sequence[Tensor], x: Node, weight: Node | None, bias: Node | None, *sizes: Any) -> Any:
+    _, channels, _, groups, eps = sizes
+    require(isinstance(channels, int), "its number of channels is symbolic")
+    grouped = nodes.reshape(widened(x), (x.shape[0], groups, channels // groups, *x.shape[2:]))
+    _, offsets, variance = _moments(grouped, range(2, len(grouped.shape)))
+    shaped = (None if each is None else nodes.reshape(each, grouped.shape[1:3]) for each in (weight, bias))
+    normalised = offsets * apply("rsqrt", variance + typed(eps, variance.dtype))
+    return nodes.reshape(_affine(normalised, next(shaped), next(shaped), len(x.shape) - 2), x.shape), None, None
+
+
+@rule("_native_batch_norm_legit_no_training")
+def _batch_norm(out: Sequence[Tensor], x: Node, weight: Node | None, bias: Node | None, *statistics: Any) -> Any:
+    mean, variance, _, eps = statistics
+    x = widened(x)
+    mean, variance = nodes.cast(mean, x.dtype), nodes.cast(variance, x.dtype)
+    factor = _affine(apply("rsqrt", variance + typed(eps, x.dtype)), weight, None)
+    return _affine(x, factor, _affine(apply("neg", mean), factor, bias), len(x.shape) - 2), None, None
+
+
+@rule("mm.default", "bmm.default")
+def _product(out: Tensor, a: Node, b: Node) -> Node:
+    require(a.dtype == b.dtype and a.dtype in dtypes.FLOATS, "it is not a product of floats")
+    return nodes.Matmul((*a.shape[:-1], b.shape[-1]), working(a.dtype), (a, b))
+
+
+@rule("addmm.default", "baddbmm.default")
+def _product_plus(out: Tensor, bias: Node, a: Node, b: Node, beta: object = 1, alpha: object = 1) -> Node:
+    require(isinstance(beta, int | float) and isinstance(alpha, int | float) and alpha, "its factors are unusual")
+    result, bias = _product(out, a, b), widened(bias)
+    result = result if alpha == 1 else result * typed(alpha, result.dtype)
+    return result if beta == 0 else result + (bias if beta == 1 else bias * typed(beta, bias.dtype))
+
+
+def _unrepeated(x: Node) -> Node:
+    """Keys or values whose heads were repeated to match the queries', as they were before."""
+    source = x.operands[0] if isinstance(x, nodes.Reshape) else x
+    while type(source) is nodes.Move:
+        (source,) = source.operands
+    if isinstance(source, nodes.Expand) and len(source.shape) == 5:
+        (batch, heads, _, *rest), (single,) = source.shape, source.operands
+        if single.shape == (batch, heads, 1, *rest) and (batch, *rest) == (x.shape[0], *x.shape[2:]):
+            return nodes.reshape(single, (batch, heads, *rest))
+    return x
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    out: Sequence[Tensor],
+    q: Node,
+    k: Node,
+    v: Node,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Node | None = None,
+    scale: float | None = None,
+) -> tuple[Node, None]:
+    require(not dropout_p, "it has dropout")
+    require(q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1], "its operands are broadcast")
+    require(scale is None or isinstance(scale, int | float), "its scale is symbolic")
+    if scale is None and not isinstance(q.shape[3], int):
+        q, scale = q * nodes.cast(apply("rsqrt", nodes.scalar(q.shape[3], "float64")), q.dtype), 1.0
+    if (shared := (_unrepeated(k), _unrepeated(v)))[0].shape[1] == shared[1].shape[1]:
+        k, v = shared
+    masks = () if attn_mask is None else (nodes.expand(attn_mask, (*q.shape[:3], k.shape[2])),)
+    factor = float(q.shape[3] ** -0.5 if scale is None else scale)
+    return nodes.Attend(shape_of(out[0]), q.dtype, (q, k, v, *masks), is_causal, factor), None

@@ -1,0 +1,107 @@
+"""Packed copies of parameters. There is one of each for all graphs, and it lasts until the parameter changes or dies."""
+
+from __future__ import annotations
+
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tilewright.graph.calls import Packing
+from tilewright.graph.runner import runner
+from tilewright.ops import PackedWeight, pack
+
+_SAMPLES = 4
+_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """`words` is what the parameter held at the addresses in `places`."""
+
+    stamp: tuple[int, int, int]
+    places: bytes
+    words: bytes
+    packed: PackedWeight
+    watchers: tuple[weakref.ref[object], ...]
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """The addresses of each packing's panels and scale. They stay valid while this object lives."""
+
+    addresses: list[int]
+    stamps: list[tuple[int, int, int]]
+    places: bytes
+    words: bytes
+    copies: list[_Copy]
+
+
+_copies: dict[tuple[object, ...], _Copy] = {}
+_resolved: weakref.WeakKeyDictionary[PackedWeights, Resolved] = weakref.WeakKeyDictionary()
+
+
+def repack() -> None:
+    """Drop every packed weight, so that the next call packs the parameters as they are then."""
+    with _LOCK:
+        _copies.clear()
+        _resolved.clear()
+
+
+def _stamps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
+    try:
+        return [(id(tensor), tensor.data_ptr(), tensor._version) for tensor in tensors]
+    except RuntimeError:
+        return [(id(each), each.data_ptr(), 0 if each.is_inference() else each._version) for each in tensors]
+
+
+def _places(matrix: torch.Tensor) -> bytes:
+    """Some addresses, spread over the matrix, that have eight of its bytes after them."""
+    (rows, columns), (down, across), width = matrix.shape, matrix.stride(), matrix.element_size()
+    last = ((rows - 1) * down + (columns - 1) * across + 1) * width - 8
+    points = [(2 * n + 1) / (2 * _SAMPLES) for n in range(_SAMPLES if last >= 0 else 0)]
+    offsets = [min((int(rows * at) * down + int(columns * at) * across) * width, last) for at in points]
+    return struct.pack(f"={len(offsets)}Q", *(matrix.data_ptr() + offset for offset in offsets))
+
+
+def _copy(tensor: torch.Tensor, stamp: tuple[int, int, int], packing: Packing) -> _Copy:
+    source = packing.source
+    key = (id(tensor), source.offset, source.shape, source.strides, source.storage.dtype, packing.dtype)
+    if (old := _copies.get(key)) and old.stamp == stamp and runner().sample(old.places) == old.words:
+        return old
+
+    # The address of a dead tensor or storage may be given to another, so a copy must not outlive either.
+    def forget(_: object = None) -> None:
+        if _copies.pop(key, None):
+            _resolved.clear()
+
+    del old
+    forget()
+    matrix = tensor.detach().as_strided(source.shape, source.strides, tensor.storage_offset() + source.offset)
+    places, watchers = _places(matrix), (weakref.ref(tensor, forget), weakref.ref(tensor.untyped_storage(), forget))
+    _copies[key] = copy = _Copy(stamp, places, runner().sample(places), pack(matrix, packing.dtype), watchers)
+    return copy
+
+
+class PackedWeights:
+    """The packings of one program."""
+
+    def __init__(self, packings: Sequence[Packing]) -> None:
+        self._packings = packings
+
+    def resolve(self, tensors: Sequence[torch.Tensor]) -> Resolved:
+        """Give the tensor that each packing is a view of."""
+        stamps, known = _stamps(tensors), _resolved.get(self)
+        if known and known.stamps == stamps and runner().sample(known.places) == known.words:
+            return known
+        del known
+        with _LOCK:
+            copies = list(map(_copy, tensors, stamps, self._packings))
+            arrays = (array for each in copies for array in (each.packed.panels, each.packed.scale))
+            addresses = [0 if array is None else array.ctypes.data for array in arrays]
+            places, words = b"".join(each.places for each in copies), b"".join(each.words for each in copies)
+            _resolved[self] = resolved = Resolved(addresses, stamps, places, words, copies)
+        return resolved
