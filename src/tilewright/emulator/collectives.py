@@ -30,7 +30,7 @@ def _whole_block(t: Threads) -> Lanes:
     """Threads that have exited count as arrived."""
     if t.whole:
         return t.mask
-    late = (t.alive & ~t.mask).reshape(t.blocks, -1).any(axis=1)
+    late: Any = (t.alive & ~t.mask).reshape(t.blocks, -1).any(axis=1)
     ready: Lanes = t.mask & ~late[t.block_of]
     return ready
 

@@ -64,7 +64,9 @@ def _execute(program: Program, t: Threads) -> None:
             chosen = choice if len(choice) == 1 else t.pick(choice)
             low, high = int(chosen.min()), int(chosen.max())
             if high >= len(block.targets):
-                raise KernelFault("bounds", "a jump's index is past its table", block.first and block.first.span)
+                raise KernelFault(
+                    "bounds", "a jump's index is past its table", block.first.span if block.first else None
+                )
             for number in range(low, high + 1):
                 mask = t.mask if low == high else t.mask & (choice == number)
                 if low == high or mask.any():

@@ -43,7 +43,7 @@ class Table(Generic[Rule]):
 
 
 def elements(operand: Operand, count: int | None = None) -> list[Operand]:
-    parts = operand if isinstance(operand, list) else [operand]
+    parts: list[Operand] = operand if isinstance(operand, list) else [operand]
     if count not in (None, len(parts)):
         raise Malformed
     return parts

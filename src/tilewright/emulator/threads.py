@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -104,7 +104,7 @@ class Threads:
 
 
 def _special_registers(geometry: Geometry, thread: Lanes, block: Lanes) -> Mapping[str, Lanes]:
-    vectors = {
+    vectors: dict[str, Any] = {
         "tid": _coordinates(thread, geometry.block),
         "ctaid": _coordinates(block, geometry.grid),
         "ntid": np.array(geometry.block)[:, None],

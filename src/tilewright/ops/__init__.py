@@ -1,8 +1,9 @@
-"""Ready-made operators. They take NumPy or PyTorch arrays, and return the kind of their first argument."""
+"""Ready-made operators. They run on their first argument's device, and return an array of its kind."""
 
 from tilewright.ops.attend import attention
 from tilewright.ops.dense import linear, matmul
+from tilewright.ops.gpu.dispatch import emulate
 from tilewright.ops.packing import PackedWeight, pack
 from tilewright.ops.rowwise import layer_norm, rms_norm, softmax
 
-__all__ = ["PackedWeight", "attention", "layer_norm", "linear", "matmul", "pack", "rms_norm", "softmax"]
+__all__ = ["PackedWeight", "attention", "emulate", "layer_norm", "linear", "matmul", "pack", "rms_norm", "softmax"]

@@ -6,9 +6,11 @@ import numbers
 from functools import lru_cache
 
 from tilewright.errors import ArgumentError
-from tilewright.hardware import cpu_target
+from tilewright.hardware import GpuTarget, cpu_target
 from tilewright.ir import dtypes
 from tilewright.ops.attention_kernels import FEW_QUERIES, Attention, attention_kernel
+from tilewright.ops.gpu.attention import gpu_attention_kernel
+from tilewright.ops.gpu.dispatch import gpu_for, run_on_gpu
 from tilewright.ops.launch import PLANS_KEPT, Array, Launch, Shape, array, mismatch, run, type_name, working_type
 
 _NAME = "attention"
@@ -34,6 +36,7 @@ def plan_attention(
     causal: bool = False,
     mask: tuple[Shape, object] | None = None,
     scale: float | None = None,
+    gpu: GpuTarget | None = None,
 ) -> Launch:
     """Each array is given as (shape, dtype). The inputs are q, k, v and the mask."""
     _check(tuple(q[0]), tuple(k[0]), tuple(v[0]))
@@ -53,8 +56,10 @@ def plan_attention(
         varies = shape[2] == queries, shape[3] == keys
         views = [(3, None, shape)] * (shape != mask[0])
     attention = Attention(dtype, dim, value_dim, heads // shared if shared else 1, causal, mask_dtype, varies)
-    # Both are compiled at once, so that no later length waits.
-    few, many = (attention_kernel(attention, cpu_target("cpu"), decoding=each) for each in (True, False))
+    if gpu:
+        few = many = gpu_attention_kernel(attention, gpu, huge_batch=batch > gpu.grid_limits[2])
+    else:  # Both are compiled at once, so that no later length waits.
+        few, many = (attention_kernel(attention, cpu_target("cpu"), decoding=each) for each in (True, False))
     scalars = (max(dim, 1) ** -0.5 if scale is None else scale,)
     return Launch(few if queries <= FEW_QUERIES else many, (*q[0][:3], value_dim), dtype, scalars, tuple(views))
 
@@ -85,5 +90,6 @@ def attention(
         bool(causal),
         None if mask is None else (mask.shape, mask.dtype),
         None if scale is None else float(scale),
+        gpu := gpu_for(q),
     )
-    return run(_NAME, launch, inputs, out)
+    return (run_on_gpu if gpu else run)(_NAME, launch, inputs, out)

@@ -9,10 +9,12 @@ import numpy as np
 
 from tilewright.driver.kernel import Kernel
 from tilewright.errors import ArgumentError
-from tilewright.hardware import cpu_target, thread_count
+from tilewright.hardware import GpuTarget, cpu_target, thread_count
 from tilewright.ir import dtypes
 from tilewright.ops.blocked import blocked_kernel, task_shape
 from tilewright.ops.formulas import ACTIVATIONS
+from tilewright.ops.gpu.dispatch import gpu_for, run_on_gpu
+from tilewright.ops.gpu.products import product_launch
 from tilewright.ops.launch import PLANS_KEPT, Array, Launch, Shape, array, is_transposed, mismatch, run, type_name
 from tilewright.ops.packing import PackedWeight
 from tilewright.ops.product import Product
@@ -50,8 +52,11 @@ def plan_linear(
     packed: bool = False,
     x_transposed: bool = False,
     weight_transposed: bool = False,
+    gpu: GpuTarget | None = None,
 ) -> Launch:
     """Each array is given as (shape, dtype). The inputs are x, the weight or its panels and scale, bias, residual."""
+    if packed and gpu:
+        raise ArgumentError("linear: a packed weight is laid out for the CPU; on a GPU, pass the weight as it is")
     dtype = type_name("linear", "x", x[1])
     stored = type_name("linear", "weight", weight[1], dtypes.ALL)
     if len(weight[0]) != 2 or not x[0] or x[0][-1] != weight[0][1]:
@@ -77,11 +82,12 @@ def plan_linear(
         activation=activation,
         residual=residual is not None,
     )
-    kernel, scalars = _kernel(product, 1, m, n, k)
-    if len(shape) == 2:
-        return Launch(kernel, shape, dtype, scalars)
     views = [(0, None, (m, k))] + [(2 + product.is_scaled + product.bias, None, (m, n))] * product.residual
-    return Launch(kernel, shape, dtype, scalars, tuple(views), (m, n))
+    seen = ((), None) if len(shape) == 2 else (tuple(views), (m, n))
+    if gpu:
+        return product_launch(product, gpu, shape, *seen)
+    kernel, scalars = _kernel(product, 1, m, n, k)
+    return Launch(kernel, shape, dtype, scalars, *seen)
 
 
 def linear(
@@ -118,13 +124,18 @@ def linear(
         packed,
         is_transposed(x),
         not packed and is_transposed(weight),
+        gpu := gpu_for(x),
     )
-    return run("linear", launch, inputs, out)
+    return (run_on_gpu if gpu else run)("linear", launch, inputs, out)
 
 
 @lru_cache(PLANS_KEPT)
 def plan_matmul(
-    a: tuple[Shape, object], b: tuple[Shape, object], a_transposed: bool = False, b_transposed: bool = False
+    a: tuple[Shape, object],
+    b: tuple[Shape, object],
+    a_transposed: bool = False,
+    b_transposed: bool = False,
+    gpu: GpuTarget | None = None,
 ) -> Launch:
     """Each array is given as (shape, dtype)."""
     dtype, other = (type_name("matmul", name, each[1], (*dtypes.FLOATS, "int8")) for name, each in (("a", a), ("b", b)))
@@ -152,12 +163,15 @@ def plan_matmul(
         for position, own in enumerate((left, right))
         if own != seen[position]
     )
+    output_view = None if shape == seen[2] else seen[2]
+    if gpu:
+        return product_launch(product, gpu, shape, views, output_view)
     kernel, scalars = _kernel(product, batch, m, n, k)
-    return Launch(kernel, shape, product.result, scalars, views, None if shape == seen[2] else seen[2])
+    return Launch(kernel, shape, product.result, scalars, views, output_view)
 
 
 def matmul(a: Array, b: Array, *, out: Array | None = None) -> Array:
     """`a @ b`, batched and broadcast as in NumPy. Half precision is summed in float32; int8 gives exact int32."""
     a, b = array("a", a), array("b", b)
-    launch = plan_matmul((a.shape, a.dtype), (b.shape, b.dtype), is_transposed(a), is_transposed(b))
-    return run("matmul", launch, [a, b], out)
+    launch = plan_matmul((a.shape, a.dtype), (b.shape, b.dtype), is_transposed(a), is_transposed(b), gpu := gpu_for(a))
+    return (run_on_gpu if gpu else run)("matmul", launch, [a, b], out)

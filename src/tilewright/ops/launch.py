@@ -21,9 +21,11 @@ from tilewright.hardware import CpuTarget
 from tilewright.ir import dtypes
 from tilewright.ops.recycling import LEAST_BYTES, recycled_bytes
 from tilewright.runtime.arrays import as_numpy
+from tilewright.runtime.gpu.cuda import cuda_ordinal
 
 Array = Any
 Shape = tuple[int, ...]
+Views = tuple[tuple[int, Shape | None, Shape], ...]
 PLANS_KEPT = 4096
 
 
@@ -39,7 +41,7 @@ class Launch:
     shape: Shape
     dtype: str
     scalars: tuple[float, ...] = ()
-    views: tuple[tuple[int, Shape | None, Shape], ...] = ()
+    views: Views = ()
     output_view: Shape | None = None
 
 
@@ -71,38 +73,46 @@ _KINDS: set[type] = {np.ndarray}
 
 
 def array(name: str, value: object) -> Array:
-    """A NumPy array or a PyTorch tensor as it is, and any other array as a NumPy view."""
+    """A NumPy array, a PyTorch tensor or an array on a GPU as it is, and any other array as a NumPy view."""
     if type(value) in _KINDS:
         return value
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         _KINDS.add(type(value))
         return value
-    return as_numpy(name, value, is_output=False)
+    return as_numpy(name, value, is_output=False) if cuda_ordinal(value) is None else value
 
 
 def is_transposed(matrix: Array) -> bool:
     """Whether neighbours in memory lie along the axis before the last."""
     if type(matrix) is np.ndarray:
         steps, unit = matrix.strides, matrix.itemsize
-    else:
+    elif type(matrix) in _KINDS:
         steps, unit = matrix.stride(), 1
+    else:
+        steps, unit = getattr(matrix, "strides", ()), getattr(matrix, "itemsize", 1)
     return len(steps) > 1 and steps[-1] != unit and steps[-2] == unit and matrix.shape[-1] > 1
 
 
 def _viewed(value: Array, broadcast: Shape | None, shape: Shape) -> Array:
+    if type(value) not in _KINDS:  # It is on a GPU, which the kernel will say.
+        return value
     if broadcast is not None:
         value = np.broadcast_to(value, broadcast) if type(value) is np.ndarray else value.expand(broadcast)
     return value.reshape(shape)
 
 
-def _write(operator: str, launch: Launch, inputs: list[Array], out: Array) -> None:
+def check_out(operator: str, launch: Launch, out: Array) -> None:
     if out.shape != launch.shape:
         raise mismatch(operator, "shape", "they must be equal", out=out.shape, result=launch.shape)
     if out.dtype is not dtypes.NUMPY[launch.dtype]:
         found = type_name(operator, "out", out.dtype, dtypes.ALL)
         if found != launch.dtype:
             raise mismatch(operator, "dtype", "they must be equal", out=found, result=launch.dtype)
-    if launch.output_view is None:
+
+
+def _write(operator: str, launch: Launch, inputs: list[Array], out: Array) -> None:
+    check_out(operator, launch, out)
+    if launch.output_view is None or type(out) not in _KINDS:
         launch.kernel(*inputs, out, *launch.scalars)
     elif out.flags.c_contiguous if type(out) is np.ndarray else out.is_contiguous():
         launch.kernel(*inputs, out.reshape(launch.output_view), *launch.scalars)

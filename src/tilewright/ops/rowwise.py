@@ -8,8 +8,10 @@ from functools import cache, lru_cache
 
 from tilewright.driver.kernel import Kernel
 from tilewright.errors import ArgumentError
-from tilewright.hardware import cpu_target
+from tilewright.hardware import GpuTarget, cpu_target
 from tilewright.ops.formulas import decay
+from tilewright.ops.gpu.dispatch import gpu_for, run_on_gpu
+from tilewright.ops.gpu.rows import rows_launch
 from tilewright.ops.launch import (
     PLANS_KEPT,
     Array,
@@ -91,6 +93,7 @@ def plan_rows(
     weight: tuple[Shape, object] | None = None,
     bias: tuple[Shape, object] | None = None,
     eps: float = 0.0,
+    gpu: GpuTarget | None = None,
 ) -> Launch:
     """`name` is the operator's. Each array is given as (shape, dtype)."""
     shape, dtype = tuple(x[0]), type_name(name, "x", x[1])
@@ -103,7 +106,10 @@ def plan_rows(
             raise mismatch(name, "shape", "expected [..., n] and [n]", x=shape, **{label: vector[0]})
         if kind not in (None, dtype, working_type(dtype)):
             raise mismatch(name, "dtype", "they must be equal, or half precision and float32", x=dtype, **{label: kind})
-    kernel, scalars = row_kernel(name, dtype, *kinds), () if name == "softmax" else (eps,)
+    scalars = () if name == "softmax" else (eps,)
+    if gpu:
+        return rows_launch(name, shape, dtype, tuple(kinds), scalars, gpu)
+    kernel = row_kernel(name, dtype, *kinds)
     if len(shape) == 2:
         return Launch(kernel, shape, dtype, scalars)
     matrix = math.prod(shape[:-1]), shape[-1]
@@ -124,13 +130,16 @@ def _normalise(name: str, x: Array, weight: Array | None, bias: Array | None, ep
         None if weight is None else (weight.shape, weight.dtype),
         None if bias is None else (bias.shape, bias.dtype),
         float(eps),
+        gpu := gpu_for(x),
     )
-    return run(name, launch, inputs, out)
+    return (run_on_gpu if gpu else run)(name, launch, inputs, out)
 
 
 def softmax(x: Array, *, out: Array | None = None) -> Array:
     """`exp(x) / sum(exp(x))` along the last axis."""
     x = array("x", x)
+    if gpu := gpu_for(x):
+        return run_on_gpu("softmax", plan_rows("softmax", (x.shape, x.dtype), gpu=gpu), [x], out)
     return run("softmax", plan_rows("softmax", (x.shape, x.dtype)), [x], out)
 
 

@@ -160,7 +160,7 @@ class CudaDevice:
         slots = (ctypes.c_uint64 * (2 * count))()
         start = ctypes.addressof(slots)
         slots[:count] = [int.from_bytes(a, "little") if isinstance(a, bytes) else a.address for a in arguments]
-        slots[count:] = range(start, start + 8 * count, 8)
+        slots[count:] = list(range(start, start + 8 * count, 8))
         function, table = self._function(code, step), start + 8 * count if count else 0
         self._call("cuLaunchKernel", function, *step.grid, *step.block, step.shared_bytes, self.stream, table, 0)
 

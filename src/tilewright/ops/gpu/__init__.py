@@ -1,0 +1,1 @@
+"""The operators' kernels for NVIDIA GPUs, and the choice of device."""

@@ -1,0 +1,132 @@
+"""Which device an operator runs on, and running it on a GPU's arrays."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright import script
+from tilewright.driver.compiler import compile, jit
+from tilewright.driver.kernel import Kernel
+from tilewright.errors import ArgumentError
+from tilewright.hardware import GpuTarget, gpu_target
+from tilewright.ir import dtypes
+from tilewright.ops.launch import Array, Launch, Shape, array, check_out
+from tilewright.runtime.arrays import is_immutable
+from tilewright.runtime.gpu.cuda import common_ordinal, cuda_ordinal, library_of
+
+_CUDA, _EMULATOR = gpu_target("cuda"), gpu_target("cuda-emulator")
+_EMULATED: ContextVar[list[Kernel] | None] = ContextVar("emulated", default=None)
+
+
+@contextmanager
+def emulate() -> Iterator[list[Kernel]]:
+    """Within it, operators run their GPU kernels in the emulator, on host arrays. The list gets each kernel run."""
+    kernels: list[Kernel] = []
+    token = _EMULATED.set(kernels)
+    try:
+        yield kernels
+    finally:
+        _EMULATED.reset(token)
+
+
+def gpu_for(first: Array) -> GpuTarget | None:
+    """The GPU to compile for, by what `array` made of the first argument, or None for the CPU."""
+    if type(first) is np.ndarray or not getattr(first, "is_cuda", True):
+        return None if _EMULATED.get() is None else _EMULATOR
+    return _CUDA
+
+
+@dataclass(frozen=True, slots=True)
+class GpuLaunch(Launch):
+    """After the views, the inputs numbered in `swaps` have their last two axes exchanged."""
+
+    swaps: tuple[int, ...] = ()
+
+
+def build(text: str, sizes: str, constants: Mapping[str, Any], gpu: GpuTarget, *, automatic: bool = False) -> Kernel:
+    """Compile a kernel's text, in which the words of `sizes` are symbolic."""
+    declarations = "".join(f"{name} = T.int64()\n" for name in sizes.split())
+    func = script.parse(declarations + text, constants, file="<tw.ops>")
+    return jit(func, gpu) if automatic else compile(func, gpu)
+
+
+@dataclass(frozen=True)
+class _Fresh:
+    """A JAX array that nothing else has seen, so that it may be written."""
+
+    array: Array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.array.__dlpack_device__()
+
+
+def _namespace(operator: str, value: Array) -> Any:
+    """The functions of an array's own library."""
+    if library := library_of(value):
+        return sys.modules[library]
+    if not hasattr(value, "__array_namespace__"):
+        raise ArgumentError(f"{operator}: expected a PyTorch, CuPy or JAX array on the GPU, got {type(value).__name__}")
+    return value.__array_namespace__()
+
+
+def _empty(operator: str, shape: Shape, dtype: str, like: Array) -> Array:
+    library = _namespace(operator, like)
+    if library_of(like) == "torch":
+        return like.new_empty(shape, dtype=getattr(library, dtype))
+    if library_of(like) == "cupy":
+        with like.device:
+            return library.empty(shape, dtypes.NUMPY[dtype])
+    return library.empty(shape, dtype=dtypes.NUMPY[dtype], device=like.device)
+
+
+def _is_dense(value: Array) -> bool:
+    return bool(value.is_contiguous() if library_of(value) == "torch" else value.flags.c_contiguous)
+
+
+def _check_devices(operator: str, launch: Launch, inputs: list[Array], out: Array | None) -> None:
+    """Before any view is made, since an array's own library would give the error otherwise."""
+    if _EMULATED.get() is None or cuda_ordinal(inputs[0]) is not None:
+        names = (param.name for param in launch.kernel.func.params)
+        common_ordinal(dict(zip(names, inputs if out is None else [*inputs, out], strict=False)))
+    if out is not None and is_immutable(out):
+        raise ArgumentError(f"{operator}: `out` is a JAX array, which cannot be written; leave it out")
+
+
+def run_on_gpu(operator: str, launch: Launch, inputs: list[Array], out: Array | None) -> Array:
+    """The result, in `out` or in a new array of the first input's kind, on its device."""
+    first, target = inputs[0], None if out is None else array("out", out)
+    _check_devices(operator, launch, inputs, target)
+    for position, broadcast, shape in launch.views:
+        if broadcast is not None:
+            inputs[position] = _namespace(operator, inputs[position]).broadcast_to(inputs[position], broadcast)
+        inputs[position] = inputs[position].reshape(shape)
+    for position in launch.swaps if isinstance(launch, GpuLaunch) else ():
+        inputs[position] = inputs[position].swapaxes(-1, -2)
+    if (record := _EMULATED.get()) is not None:
+        record.append(launch.kernel)
+    if target is not None:
+        check_out(operator, launch, target)
+        if launch.output_view is None or _is_dense(target):
+            view = target if launch.output_view is None else target.reshape(launch.output_view)
+            launch.kernel(*inputs, view, *launch.scalars)
+            return out
+    result = _empty(operator, launch.output_view or launch.shape, launch.dtype, first if target is None else target)
+    launch.kernel(*inputs, _Fresh(result) if is_immutable(result) else result, *launch.scalars)
+    result = result if launch.output_view is None else result.reshape(launch.shape)
+    if target is None:
+        return result
+    try:
+        target[...] = result
+    except (RuntimeError, ValueError) as error:
+        raise ArgumentError(f"{operator}: `out` cannot be written: {error}") from None
+    return out
