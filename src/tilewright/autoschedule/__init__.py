@@ -7,7 +7,7 @@ from tilewright.autoschedule.fusion import inline_producers, separate_reductions
 from tilewright.autoschedule.general import schedule_nests
 from tilewright.autoschedule.knobs import Knob, Knobs
 from tilewright.autoschedule.planner import Planner
-from tilewright.hardware import CpuTarget, cpu_target, thread_count
+from tilewright.hardware import CpuTarget, GpuTarget, target_of, thread_count
 from tilewright.ir.stmt import PrimFunc, function_of
 from tilewright.schedule import Schedule
 
@@ -28,6 +28,10 @@ def plan_schedule(
     return planner.sch, ["scheduled automatically:", *(f"  {note}" for note in planner.notes or ["there are no loops"])]
 
 
-def auto_schedule(func: object, target: str | CpuTarget = "cpu") -> Schedule:
+def auto_schedule(func: object, target: str | CpuTarget | GpuTarget = "cpu") -> Schedule:
     """The schedule that `jit` uses when no tuning result is stored."""
-    return plan_schedule(function_of(func), cpu_target(target), thread_count())[0]
+    if isinstance(machine := target_of(target), GpuTarget):
+        from tilewright.autoschedule.gpu import plan_gpu_schedule
+
+        return plan_gpu_schedule(function_of(func), machine)[0]
+    return plan_schedule(function_of(func), machine, thread_count())[0]

@@ -135,7 +135,7 @@ class Prefetch(Stmt):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Instruction(Stmt):
-    """A GPU instruction. `outputs` are registers, and `addresses` the first elements of what it moves. Made by lowering."""
+    """A GPU instruction, made by lowering. `outputs` are registers; `addresses` are where what it moves starts."""
 
     name: str
     outputs: tuple[Load, ...] = ()

@@ -265,6 +265,11 @@ class Schedule(State):
         self._edit(kinds.set_kind(self._loop(loop), "unroll"))
 
     @primitive
+    def serialize(self, loop: LoopHandle) -> None:
+        """The inverse of `parallel`, `vectorize`, `unroll` and `bind`."""
+        self._edit(kinds.set_kind(self._loop(loop), "serial"))
+
+    @primitive
     def bind(self, loop: LoopHandle, thread_axis: str) -> None:
         self._edit(kinds.set_kind(self._loop(loop), "thread_binding", text(thread_axis, "thread_axis")))
 
@@ -371,9 +376,9 @@ class Schedule(State):
     def stage_operand(self, block: BlockRef, index: int, dtype: str | None = None) -> BlockHandle:
         """Compute one operand of a contraction, casts and scales included, ahead of its loops."""
         held = None if dtype is None else dtypes.named(dtype)
-        return self._new_block(
-            *staging.stage_operand(self._block(block), whole_number(index, "index"), held, self._name)
-        )
+        cursor, number = self._block(block), whole_number(index, "index")
+        narrow = threads.stage_before_widening(cursor, number, held, self._name)
+        return self._new_block(*(narrow or staging.stage_operand(cursor, number, held, self._name)))
 
     # Placement
 

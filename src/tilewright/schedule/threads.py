@@ -13,13 +13,15 @@ from tilewright.analysis.pipelines import STAGES, producers_of
 from tilewright.analysis.threads import THREAD_AXES
 from tilewright.errors import ScheduleError
 from tilewright.intrinsics.warp import match_warp_instruction
-from tilewright.ir.cursor import Cursor, find_loop
-from tilewright.ir.expr import Const, Expr, Var, expression, static
+from tilewright.ir import dtypes
+from tilewright.ir.cursor import Cursor, find_block, find_loop
+from tilewright.ir.expr import Const, Expr, Unary, Var, expression, static
 from tilewright.ir.rewrite import map_body, nest, substitute_body, with_exprs
-from tilewright.ir.stmt import Block, For, PrimFunc, Stmt
+from tilewright.ir.stmt import Block, For, PrimFunc, Stmt, loads
 from tilewright.layout.distribution import TileDistribution
 from tilewright.layout.encoding import TileDistributionEncoding
-from tilewright.schedule.common import require
+from tilewright.schedule.common import Namer, only_store, require
+from tilewright.schedule.staging import operands_of, stage
 from tilewright.schedule.tensorize import flattened
 
 
@@ -80,3 +82,16 @@ def tensorize_for_warp(loop: Cursor[For], name: str) -> PrimFunc:
     assert isinstance(flat[0], For)
     target = find_loop(loop.func, flat[0].var)
     return target.replace(replace(target.stmt, kind="serial", annotations={"tensorize": name}))
+
+
+def stage_before_widening(
+    block: Cursor[Block], index: int, dtype: str | None, name: Namer
+) -> tuple[PrimFunc, str] | None:
+    """Stage an operand that widens a half-precision value in that value's own type, as tensor cores take it."""
+    found = operands_of(block.stmt) if dtype in dtypes.HALVES else []
+    match found[index] if 0 <= index < len(found) else None:
+        case Unary("cast", value) if value.dtype == dtype:
+            label = name(f"{loads(value)[0].buffer.name}_staged")
+            func = block.replace(replace(block.stmt, body=(only_store(block.stmt),)))
+            return stage(find_block(func, block.stmt.name), value, None, label, "global"), label
+    return None

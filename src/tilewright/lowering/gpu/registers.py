@@ -101,6 +101,30 @@ def _is_unconditional(access: Access, launch: Launch) -> bool:
     return isinstance(access.stmt, Store | Let) and variables(*steering) <= known - {lane} and not loads(*steering)
 
 
+def _digits(form: Linear, step: int) -> tuple[Linear, Linear]:
+    whole, rest = form.split(lambda atom: form.terms[atom] % step == 0)
+    coarse = Linear({atom: c // step for atom, c in whole.terms.items()}, rest.constant // step)
+    return coarse, Linear(rest.terms, rest.constant % step)
+
+
+def _dense(forms: dict[Access, Linear]) -> tuple[dict[Access, Linear], int]:
+    """The same indices without the gaps that other threads' elements left, and how many values they take."""
+
+    def ends(each: dict[Access, Linear]) -> tuple[int, int]:
+        found = [form.interval(access.context.ranges) for access, form in each.items()]
+        return min(low for low, _ in found), max(high for _, high in found)
+
+    low, high = ends(forms)
+    forms = {access: form - low for access, form in forms.items()}
+    for step in sorted({abs(c) for form in forms.values() for c in (form.constant, *form.terms.values())} - {0, 1}):
+        coarse, fine = ({access: _digits(form, step)[n] for access, form in forms.items()} for n in (0, 1))
+        least, most = ends(fine)
+        if least >= 0 and most < step - 1:
+            coarse, count = _dense(coarse)
+            return {access: coarse[access] * (most + 1) + fine[access] for access in forms}, count * (most + 1)
+    return forms, high - low + 1
+
+
 def _compacted(
     alloc: Cursor[Stmt],
     found: Sequence[Access],
@@ -113,14 +137,8 @@ def _compacted(
     for dimension, size in enumerate(old.shape):
         rests = {access: parts[access][dimension][1] for access in found}
         if any(parts[access][dimension][0].terms for access in found):
-            ends = [rest.interval(access.context.ranges) for access, rest in rests.items()]
-            low = min(each[0] for each in ends)
-            step = math.gcd(*(c for rest in rests.values() for c in (rest.constant - low, *rest.terms.values()))) or 1
-            size = Const((max(each[1] for each in ends) - low) // step + 1)
-            rests = {
-                access: Linear({atom: c // step for atom, c in rest.terms.items()}, (rest.constant - low) // step)
-                for access, rest in rests.items()
-            }
+            rests, count = _dense(rests)
+            size = Const(count)
         shape.append(size)
         for access, rest in rests.items():
             indices[access].append(rest.expr)
