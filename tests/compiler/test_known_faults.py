@@ -234,3 +234,10 @@ def test_an_empty_sum_does_not_start_from_an_addend_that_is_never_added():
     with contextlib.suppress(tw.ScheduleError):
         sch.fuse_reduction_epilogue("X", "A")
     check(sch, junk(4, 0), junk(4), expected=junk(4))
+
+
+def test_an_empty_reduction_loop_does_not_fuse_with_the_loops_of_its_init():
+    sch = schedule(EMPTY_SUM)
+    i, k = sch.get_loops("X")
+    with pytest.raises(tw.ScheduleError, match="may be empty"):
+        sch.fuse(i, *sch.split(k, [None, 2]))

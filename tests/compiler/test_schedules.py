@@ -240,3 +240,29 @@ def test_a_buffer_allocated_between_a_producer_and_its_inlined_consumer():
     """)
     sch.reverse_compute_inline("C")
     check(sch, small(4), junk(4), expected=small(4) * 2 + 1)
+
+
+def test_a_consumer_moves_into_fused_symbolic_loops():
+    sch = tw.Schedule(matmul("m", "n", 3), debug_mask="all")
+    loop = sch.fuse(*sch.get_loops("multiply")[:2])
+    sch.reverse_compute_at("finish", loop)
+    for shape in [(3, 5, 3), (2, 0, 3)]:
+        arguments, expected = operands(*shape)
+        check(sch, *arguments, expected=expected)
+
+
+def test_a_consumer_stays_out_of_part_of_a_fused_symbolic_loop():
+    sch = tw.Schedule(matmul("m", "n", 3))
+    for part in sch.loop_partition(sch.fuse(*sch.get_loops("multiply")[:2]), [2, None]):
+        with pytest.raises(tw.ScheduleError):
+            sch.reverse_compute_at("finish", part)
+
+
+def test_a_symbolic_sum_splits_into_a_fixed_number_of_parts():
+    sch = tw.Schedule(matmul(3, 2, "k"), debug_mask="all")
+    parts, _ = sch.split(sch.get_loops("multiply")[2], [3, None])
+    sch.rfactor(parts, 0)
+    sch.parallel(parts)
+    for k in (0, 1, 7):
+        arguments, expected = operands(3, 2, k)
+        check(sch, *arguments, expected=expected)

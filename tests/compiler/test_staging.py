@@ -122,3 +122,12 @@ def test_a_padded_copy_may_carry_unwritten_elements():
     sch.cache_write("X", 0, "local")
     sch.pad_einsum("X_local_local_in", [2, 2])
     check(sch, small(7), junk(7), expected=small(7) + 1)
+
+
+def test_nothing_is_inlined_into_a_copy_of_its_padding():
+    sch = schedule(f"{ROWS}for i in range(7): X[i] = A[i] + 1")
+    sch.reindex_cache_write("X", 0, "local", lambda i: (i // 3, i % 3))
+    sch.cache_read("X_local", 0, "local")
+    sch.pad_einsum("X_local_local", [3, 3])
+    with pytest.raises(tw.ScheduleError, match="also copies elements"):
+        sch.compute_inline("X")

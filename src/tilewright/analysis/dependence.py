@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.analysis.accesses import Access, Context, effects
-from tilewright.analysis.sets import Point, Query, precedes, same
+from tilewright.analysis.sets import Point, Query, factorings, precedes, same
 from tilewright.ir.cursor import Cursor
-from tilewright.ir.expr import Buffer, Expr
-from tilewright.ir.stmt import For
+from tilewright.ir.expr import Binary, Buffer, Const, Expr, Var
+from tilewright.ir.rewrite import map_expr
+from tilewright.ir.stmt import For, loads, subexpressions, variables
 
 
 @dataclass(frozen=True)
@@ -119,8 +120,54 @@ def is_written_first(read: Access, writes: Iterable[Access], shared: int) -> boo
     return bool(query.covered(point, covers, *inside))
 
 
-def is_subset(inner: tuple[Context, Sequence[Expr]], outer: tuple[Context, Sequence[Expr]], shared: int) -> bool:
+Image = tuple[Context, Sequence[Expr]]
+"""The values that some expressions take over the iterations of a context."""
+
+
+def _unfused(image: Image, shared: int) -> Image | None:
+    """The image with one fused loop of symbolic extent taken apart, or None if it has no such loop.
+
+    isl cannot tell that `f // m` and `f % m` take every pair of values. It can with a loop for each.
+    """
+    context, values = image[0], [image[0].expand(value) for value in image[1]]
+    for node in reversed(list(subexpressions(*values))):
+        if isinstance(node, Binary) and node.op == "floordiv" and not isinstance(node.b, Const):
+            for total, count in (each for _, extent in context.loops[shared:] for each in factorings(extent, node.b)):
+                if found := _with_digits((context, values), shared, node, total, count):
+                    return found
+    return None
+
+
+def _with_digits(image: Image, shared: int, division: Binary, total: Expr, count: Expr) -> Image | None:
+    """Loops over a quotient and a remainder, for the loops that only run the dividend through `range(total)`."""
+    (context, values), own = image, variables(division.a)
+    quotient, remainder, step = Var("q"), Var("r"), Var("t")
+    digits: dict[Expr, Expr] = {division: quotient, replace(division, op="floormod"): remainder}
+    values, tests = ([map_expr(e, lambda x: digits.get(x, x)) for e in each] for each in (values, context.conditions))
+    fused = Context(
+        tuple(loop for loop in context.loops[shared:] if loop[0] in own),
+        tuple(test for test in tests if own & variables(test)),
+        ranges=context.ranges,
+        depths=context.depths,
+    )
+    rest = replace(
+        context,
+        loops=tuple(loop for loop in context.loops if loop[0] not in own),
+        conditions=tuple(test for test in tests if not own & variables(test)),
+    )
+    needed = variables(total, *fused.conditions, *(extent for _, extent in fused.loops)) - own
+    closed = len(fused.loops) == len(own) and needed.isdisjoint([*context.depths, quotient, remainder])
+    if not closed or own & variables(*values, *(extent for _, extent in rest.loops)) or loads(total, division):
+        return None
+    if not is_subset((Context().with_loop(step, total), [step]), (fused, [division.a]), 0):
+        return None
+    return rest.with_loop(quotient, count).with_loop(remainder, division.b), values
+
+
+def is_subset(inner: Image, outer: Image, shared: int) -> bool:
     """Whether the first tuple of expressions takes only values that the second takes, given `shared` loops."""
+    while undone := _unfused(outer, shared):
+        outer = undone
     query = Query(shared)
     point, cover = query.point(inner[0]), query.point(outer[0])
     link = same(point.terms(map(inner[0].expand, inner[1])), cover.terms(map(outer[0].expand, outer[1])))

@@ -7,8 +7,9 @@ from dataclasses import replace
 from tilewright.analysis.accesses import accesses, context_at, instances
 from tilewright.analysis.dependence import candidates, in_order, is_subset
 from tilewright.ir.cursor import Cursor, blocks
-from tilewright.ir.expr import all_of
+from tilewright.ir.expr import ZERO, all_of, equal
 from tilewright.ir.reduction import init_nest, may_be_empty, reduction_loops
+from tilewright.ir.rewrite import substitute
 from tilewright.ir.stmt import Block, For, PrimFunc
 
 
@@ -38,6 +39,10 @@ def hoist_init(block: Cursor[Block], loop: Cursor[For], name: str, update_name: 
     old = context_at(block).inside(block.stmt, 0)
     new = instances(hoisted).given(all_of(size > 0 for size in may_be_empty(block.stmt)))
     axes = [axis.var for axis in block.stmt.axes if axis.kind != "reduce"]
-    if not is_subset((new, list(hoisted.stmt.bindings)), (old, axes), depth):
+    # Where the reduction loops start, a product with one of them is 0, which isl could not otherwise tell.
+    zeros = {each.stmt.var: ZERO for each in reduction_loops(block)}
+    starts = tuple(old.expand(substitute(condition, zeros)) for condition in old.conditions)
+    start = replace(old, conditions=(*starts, *(equal(var, 0) for var in zeros)))
+    if not any(is_subset((new, list(hoisted.stmt.bindings)), (each, axes), depth) for each in (old, start)):
         return "it cannot be shown that the reduction takes a first step for every element"
     return func

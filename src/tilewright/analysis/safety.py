@@ -12,7 +12,7 @@ from tilewright.errors import CompileError
 from tilewright.ir.cursor import Cursor, blocks, find_loop
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Select, Var
 from tilewright.ir.reduction import single_store, spell_out_inits
-from tilewright.ir.stmt import Block, For, PrimFunc, Store, loads, variables
+from tilewright.ir.stmt import Block, For, PrimFunc, Stmt, Store, loads, variables
 
 
 def in_range(index: Expr, size: Expr) -> Expr:
@@ -82,14 +82,18 @@ def _is_copy(value: Expr) -> bool:
     return isinstance(value, Load | Const)
 
 
+def is_staging_copy(stmt: Stmt, func: PrimFunc) -> bool:
+    """Whether a statement copies into a local buffer, and so may carry unwritten elements along, unused."""
+    return isinstance(stmt, Store) and _is_copy(stmt.value) and stmt.buffer not in func.buffers
+
+
 def _check_written(read: Access, writes: list[Access], func: PrimFunc) -> None:
     message = f"`{read.element}` is read where nothing has written it"
     hint = "A local buffer starts undefined: store to it first, or give its reduction a T.init."
     if not writes:
         raise CompileError(message, read.span, hint)
-    stmt = read.stmt
-    if isinstance(stmt, Store) and _is_copy(stmt.value) and stmt.buffer not in func.buffers:
-        return  # A staging copy may carry unwritten elements along, unused.
+    if is_staging_copy(read.stmt, func):
+        return
     query = Query(read.context.depths.get(read.buffer, 0))
     point = query.point(read.context)
     element = point.terms(read.indices)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import islpy as isl
 
 from tilewright.analysis.accesses import Context
-from tilewright.analysis.intervals import interval
+from tilewright.analysis.intervals import interval, unwrapped
 from tilewright.analysis.linear import Linear, linear
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import INDEX
@@ -272,6 +272,8 @@ class Point:
                 for side in (atom.a, atom.b)
             ]
             home.constraints.append(either([f"{name} = 0", both(sides)]))
+            if not variables(atom).isdisjoint(self.context.depths) and unwrapped(atom, self.context.ranges):
+                home.constraints.append(either([f"{name} != 0", *(f"{x} = 0" for x in self.terms((atom.a, atom.b)))]))
         elif atom.op == "floormod":
             self._atom(Binary("floordiv", atom.a, atom.b, INDEX))
         elif atom.op == "floordiv":
@@ -295,7 +297,7 @@ class Point:
             c.b for c in self.context.conditions if isinstance(c, Binary) and c.op == "lt" and c.b.dtype == INDEX
         ]
         for bound in dict.fromkeys(bounds):
-            for total, count in _factorings(bound, divisor):
+            for total, count in factorings(bound, divisor):
                 if not loads(total) and variables(total).isdisjoint(self.context.depths):
                     yield self.term(total), self.term(count)
 
@@ -313,7 +315,7 @@ def _factors(expr: Expr) -> tuple[int, list[Expr]]:
     return scale, [atom]
 
 
-def _factorings(bound: Expr, divisor: Expr) -> Iterable[tuple[Expr, Expr]]:
+def factorings(bound: Expr, divisor: Expr) -> Iterable[tuple[Expr, Expr]]:
     """The bound and its quotient, if it is a product that has the divisor among its factors."""
     (scale, factors), (step, needed) = _factors(bound), _factors(divisor)
     if step <= 0 or scale % step or any(factors.count(each) < needed.count(each) for each in needed):

@@ -11,6 +11,7 @@ from tilewright.analysis.allocation import place_all
 from tilewright.analysis.dependence import candidates, flows, in_order, is_subset, is_written_first
 from tilewright.analysis.inverse import invert
 from tilewright.analysis.linear import simplify
+from tilewright.analysis.safety import is_staging_copy
 from tilewright.errors import ScheduleError
 from tilewright.ir.cursor import Cursor, find, find_block
 from tilewright.ir.expr import Buffer, Expr, Load
@@ -86,6 +87,10 @@ def compute_inline(block: Cursor[Block]) -> PrimFunc:
         variables(*store.exprs) <= known, f"block `{stmt.name}` uses a variable that its consumers cannot see", stmt
     )
     axes_at(stmt, store, store.indices)
+    writes = [access for access in accesses(block, {store.buffer}) if access.is_write]
+    for read in reads:
+        defined = not is_staging_copy(read.stmt, block.func) or is_written_first(read, writes, len(alloc.loops))
+        require(defined, f"block `{read.block_name}` also copies elements that `{stmt.name}` does not write", read.stmt)
 
     def inlined(node: Expr) -> Expr:
         if not isinstance(node, Load) or node.buffer is not store.buffer:

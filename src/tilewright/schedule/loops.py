@@ -15,9 +15,9 @@ from tilewright.analysis.intervals import MAX_SIZE, Interval, loop_range
 from tilewright.analysis.linear import simplify
 from tilewright.analysis.sets import proves
 from tilewright.errors import ScheduleError
-from tilewright.ir.cursor import Cursor, find_block, find_loop
+from tilewright.ir.cursor import Cursor, blocks, find_block, find_loop
 from tilewright.ir.expr import FALSE, ONE, Const, Expr, Var, all_of, ceildiv, maximum, minimum, static
-from tilewright.ir.reduction import may_be_empty
+from tilewright.ir.reduction import may_be_empty, reduction_loops
 from tilewright.ir.rewrite import clone, map_body, nest, redirect, substitute_body, with_exprs
 from tilewright.ir.stmt import Alloc, Block, Body, For, If, Let, PrimFunc, Stmt, Store, loads, variables, walk
 from tilewright.schedule.common import Namer, independent, require, require_in_scope, without_allocs
@@ -147,6 +147,14 @@ def fuse(loops: Sequence[Cursor[For]]) -> tuple[PrimFunc, Var]:
     for each in chain:
         _require_plain(each)
     top, fused = find_loop(func, chain[0].var), Var("_".join(each.var.name for each in chain) + "_fused")
+    for block in (each for each in blocks(top) if each.stmt.init and may_be_empty(each.stmt)):
+        reducing = {loop.stmt.var for loop in reduction_loops(block)}
+        kinds = {each.var in reducing for each in chain if each.extent != ONE}
+        require(
+            len(kinds) < 2,
+            f"the reduction of `{block.stmt.name}` may be empty, and its init must still run",
+            block.stmt,
+        )
     context = context_at(top)
     extents = [simplify(maximum(each.extent, 0), context.ranges) for each in chain]
     require(
