@@ -6,13 +6,13 @@ is made by PyTorch from the tensor under it, and shares memory exactly as in eag
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.integrations.torch.tensors import Unsupported
 from tilewright.integrations.torch.translation import SCALARS, Translation, is_view
@@ -58,16 +58,10 @@ def _tidy(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
-        result = node.meta["val"]
-
-        def matters(part: torch.Tensor, dtype: torch.dtype = result.dtype) -> bool:
-            return part.dtype != dtype or not any(isinstance(size, int) and size == 0 for size in part.shape)
-
-        if parts := [part for part in node.args[0] if matters(part.meta["val"])]:
+        parts = [part for part in node.args[0] if not statically_known_true(part.meta["val"].numel() == 0)]
+        if any(part.meta["val"].dtype == node.meta["val"].dtype for part in parts):
             node.update_arg(0, parts)
-    for node in reversed(graph.nodes):
-        if not node.users and node.target in (aten.lift_fresh_copy.default, operator.getitem):
-            graph.erase_node(node)
+    graph.eliminate_dead_code()
 
 
 def partition(graph: fx.Graph, weights: Collection[fx.Node]) -> Partition:

@@ -44,13 +44,13 @@ def _transpose(out: Tensor, x: Node, first: int = 0, second: int = -1) -> Node:
 def _from_start(position: int | SymInt, extent: Size) -> Size:
     is_known = statically_known_true(position >= 0) or statically_known_true(position < 0)
     require(is_known, "the sign of an index depends on the sizes")
-    return normal(size_of(position) + extent * (hint_of(position) < 0))
+    return normal(size_of(position) + (extent if hint_of(position) < 0 else 0))
 
 
 @rule("slice.Tensor", is_view=True)
 def _slice(out: Tensor, x: Node, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Node:
     axis = dim % len(x.shape)
-    first, length = _from_start(0 if start is None else start, x.shape[axis]), size_of(out.shape[axis])
+    first, length = _from_start(0 if start is None else start, x.shape[axis]), shape_of(out)[axis]
     if start is not None and hint_of(start) < 0 and normal(first + length) != x.shape[axis]:
         first = normal(sympy.Max(first, 0))
     return nodes.narrow(x, axis, max(first, 0) if isinstance(first, int) else first, length, size_of(step))
@@ -65,7 +65,7 @@ def _select(out: Tensor, x: Node, dim: int, index: Any) -> Node:
 @rule("split.Tensor", "split_with_sizes", is_view=True)
 def _split(out: Sequence[Tensor], x: Node, _: object, dim: int = 0) -> list[Node]:
     axis = dim % len(x.shape)
-    lengths = [size_of(part.shape[axis]) for part in out]
+    lengths = [shape_of(part)[axis] for part in out]
     starts = itertools.accumulate(lengths, initial=0)
     return [nodes.narrow(x, axis, normal(start), length) for start, length in zip(starts, lengths, strict=False)]
 

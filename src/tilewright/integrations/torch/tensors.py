@@ -56,7 +56,8 @@ def _unclamped(stride: Size) -> Size:
 
 
 def shape_of(tensor: torch.Tensor) -> Shape:
-    return tuple(map(size_of, tensor.shape))
+    """A symbolic size that is 0 or 1 in the traced call is fixed by a guard, as PyTorch fixes its own: 1 broadcasts."""
+    return tuple(hint if (hint := hint_of(size)) < 2 and size == hint else size_of(size) for size in tensor.shape)
 
 
 def strides_of(tensor: torch.Tensor) -> Shape:
@@ -80,7 +81,7 @@ def check_tensor(value: object) -> None:
     require(tensor.layout == torch.strided and not tensor.is_neg(), "a tensor is not plain and strided")
     require(tensor.dim() <= _MOST_AXES, "a tensor has too many axes")
     dtype_of(tensor.dtype)
-    require(0 not in map(hint_of, tensor.shape), "a tensor is empty")
+    require(0 not in shape_of(tensor), "a tensor is empty")
 
 
 def evaluator(symbols: Sequence[sympy.Symbol], sizes: Sequence[Size]) -> Callable[..., list[int]]:

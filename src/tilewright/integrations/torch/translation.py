@@ -54,6 +54,9 @@ class Translation:
             self.values[node] = self._translated(node)
         except ScriptError:
             raise Unsupported("a constant does not fit its type") from None
+        except TypeError as error:
+            # Another version of PyTorch may have overloads or arguments that a rule does not know.
+            raise Unsupported(f"its rule refused the arguments: {error}") from None
         if not is_view(node):
             self.members[node] = None
 
