@@ -24,7 +24,7 @@ from tilewright.tuning.checking import example_arguments
 Source = Annotated[
     str, typer.Argument(metavar="FILE[:KERNEL]", help="A file of kernels, and the function or schedule in it.")
 ]
-Target = Annotated[str, typer.Option(help='"cpu" for this machine, or "cpu:<LLVM cpu name>".')]
+Target = Annotated[str, typer.Option(help='"cpu", "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90" or "cuda-emulator".')]
 
 
 def _definitions(path: Path) -> dict[str, Any]:

@@ -25,8 +25,9 @@ def plain_function(program: object) -> PrimFunc:
 def _for_gpu(func: PrimFunc, gpu: GpuTarget, *, automatic: bool) -> Kernel:
     # Most programs use no GPU, so its compiler loads only here.
     from tilewright.driver.gpu import GpuRecipe
+    from tilewright.driver.gpu_sized import tuned_kernel
 
-    return GpuRecipe(func, gpu, automatic).kernel()
+    return tuned_kernel(func, gpu) if automatic else GpuRecipe(func, gpu).kernel()
 
 
 def compile(program: object, target: str | CpuTarget | GpuTarget = "cpu") -> Kernel:

@@ -87,8 +87,11 @@ def _is_tile(stmt: Stmt) -> bool:
     return isinstance(stmt, For) and stmt.kind in ("unroll", "vectorized") and static(stmt.extent) is not None
 
 
-def versions(tile: For, ranges: Ranges) -> tuple[list[Expr], Body]:
-    """The conditions under which every guard in a tile holds, and the tile without those guards."""
+def versions(tile: For, ranges: Ranges, *, uniform: bool = True) -> tuple[list[Expr], Body]:
+    """The conditions under which every guard in a tile holds, and the tile without those guards.
+
+    Without `uniform`, a guard that is the same throughout the tile stays in it.
+    """
     inner = list(walk((tile,)))
     spans = {
         stmt.var: loop_range(stmt.extent, ranges) for stmt in inner if isinstance(stmt, For) and static(stmt.extent)
@@ -101,7 +104,7 @@ def versions(tile: For, ranges: Ranges) -> tuple[list[Expr], Body]:
         if (margin := slack(term, {**ranges, **spans})) is None:
             continue
         within, rest = margin.split(lambda atom: not local.isdisjoint(variables(atom)))
-        if rest.terms and variables(within.expr) <= spans.keys():
+        if rest.terms and (uniform or within.terms) and variables(within.expr) <= spans.keys():
             worst: Linear = rest + within.interval(spans)[0]
             if worst.interval(ranges)[1] >= 0:
                 full[term] = worst.expr >= 0

@@ -17,6 +17,7 @@ from tilewright.layout.distribution import make_static_tile_distribution
 from tilewright.layout.encoding import TileDistributionEncoding
 from tilewright.layout.indices import LayoutError
 from tilewright.schedule import (
+    cooperative,
     epilogue,
     inlining,
     kinds,
@@ -387,6 +388,8 @@ class Schedule(State):
         cursor = self._block(block)
         if loop == LoopHandle("inline"):
             self._edit(inlining.compute_inline(cursor))
+        elif loop != LoopHandle(ROOT) and cooperative.applies(cursor, self._loop(loop)):
+            self._edit(cooperative.compute_at(cursor, self._loop(loop), preserve_unit_loops))
         elif loop != LoopHandle(ROOT):
             self._edit(
                 placement.compute_at(cursor, self._loop(loop), preserve_unit_loops, whole_number(index, "index"))

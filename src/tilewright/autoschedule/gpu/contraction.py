@@ -46,9 +46,9 @@ class _Operand:
 
 def schedule_contractions(planner: GpuPlanner) -> None:
     for name in planner.open_blocks():
-        if planner.is_open(name) and (product := product_of(planner, planner.block(name).stmt)):
-            if not any(planner.attempt(_tile, planner, product, fuses) for fuses in (True, False)):
-                planner.notes.append(f"`{name}` has no tiles: {planner.refusal}")
+        product = product_of(planner, planner.block(name).stmt) if planner.is_open(name) else None
+        if product and not any(planner.attempt(_tile, planner, product, fuses) for fuses in (True, False)):
+            planner.notes.append(f"`{name}` has no tiles: {planner.refusal}")
 
 
 def _copy_width(value: Expr) -> int:

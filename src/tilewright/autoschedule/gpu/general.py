@@ -180,13 +180,12 @@ def _schedule(planner: GpuPlanner, var: Var) -> str:
 
 
 def _width(loop: Cursor[For]) -> int:
+    """How many iterations make a vector. Local buffers have no say, since they may end up in registers."""
     if loops(loop) or _streams(loop, loop.stmt.var) <= 0:
         return 1
-    moving = (a.buffer for a in accesses(loop) if pattern(a.indices, loop.stmt.var) == "contiguous")
-    return vector_width(
-        set(moving) - {b for b in loop.stmt.buffers if b not in loop.func.buffers} or loop.stmt.buffers,
-        static(loop.stmt.extent),
-    )
+    found = accesses(loop, loop.func.buffers)
+    moving = [access.buffer for access in found if pattern(access.indices, loop.stmt.var) == "contiguous"]
+    return vector_width(moving, static(loop.stmt.extent))
 
 
 def _by_points(planner: GpuPlanner, chain: Sequence[Cursor[For]]) -> None:

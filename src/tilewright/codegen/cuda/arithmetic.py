@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from tilewright.codegen.arithmetic import Arithmetic
 from tilewright.codegen.builder import Value
+from tilewright.codegen.cuda import maths
 
 
 class GpuArithmetic(Arithmetic):
+    def binary(self, op: str, a: Value, b: Value, dtype: str) -> Value:
+        return self._rounded(maths.power(self.code, a, b), dtype) if op == "pow" else super().binary(op, a, b, dtype)
+
+    def unary(self, op: str, a: Value, dtype: str) -> Value:
+        function = {"sin": maths.sin, "cos": maths.cos}.get(op)
+        return self._rounded(function(self.code, a), dtype) if function else super().unary(op, a, dtype)
+
     def from_memory(self, stored: Value, dtype: str) -> Value:
         if dtype != "bfloat16":
             return super().from_memory(stored, dtype)

@@ -109,7 +109,7 @@ class _Kernel(BodyEmitter):
         self.body(self.launch.body)
         code.do("ret void")
         shape = ",".join(map(str, self.entry.block))
-        attributes = f'nounwind convergent "no-builtins" "nvvm.reqntid"="{shape}"'
+        attributes = f'nounwind convergent "no-builtins" "nvvm.reqntid"="{shape}" "nvvm.minctasm"="1"'
         return code.definition(
             f"ptx_kernel void @{self.entry.name}({', '.join(parameters)}) {attributes} !dbg {self.scope}"
         )

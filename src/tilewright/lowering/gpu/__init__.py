@@ -37,7 +37,7 @@ class GpuLowered:
 def lower_for_gpu(func: PrimFunc, gpu: GpuTarget) -> GpuLowered:
     notes: list[str] = []
     func = mark_launches(remove_blocks(hoist_inits(func)), gpu, notes)
-    func = each_launch(func, combine_across_threads)
+    func = each_launch(func, lambda launch: combine_across_threads(launch, notes))
     func, checks = insert_checks(func)
     func = narrow_integers(shrink_buffers(func))
     func = each_launch(func, expand_warp_instructions)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.analysis.accesses import accesses
+from tilewright.analysis.dependence import Dependence, carried
 from tilewright.analysis.threads import THREAD_AXES, combined, defined_in
 from tilewright.errors import CompileError
 from tilewright.hardware.gpu import WARP
@@ -15,7 +17,7 @@ from tilewright.ir.stmt import Alloc, Body, For, If, Instruction, PrimFunc, Stmt
 from tilewright.lowering.gpu.launches import REGISTER, Launch
 
 
-def combine_across_threads(launch: Launch) -> PrimFunc:
+def combine_across_threads(launch: Launch, notes: list[str]) -> PrimFunc:
     func = launch.cursor.func
     for var in reversed([loop.stmt.var for loop in loops(launch.inner) if loop.stmt.thread in THREAD_AXES]):
         loop = find_loop(func, var)
@@ -24,7 +26,18 @@ def combine_across_threads(launch: Launch) -> PrimFunc:
             for store in [each.stmt for each in stores if buffer in each.stmt.stored]:
                 loop = find_loop(func, var)
                 func = _combine(launch, loop, next(each for each in search(loop) if each.stmt is store))
+        if dependence := _still_shared(loop := find_loop(func, var)):
+            notes.append(f"loop `{var.name}` is serial: {dependence}, and its init cannot run ahead of it")
+            func = loop.replace(replace(loop.stmt, kind="serial", thread=None))
     return func
+
+
+def _still_shared(loop: Cursor[For]) -> Dependence | None:
+    """A reduction whose init had to stay inside, as a test for the first step."""
+    outliving = {buffer for buffer in loop.stmt.stored - loop.stmt.keys if buffer.scope != REGISTER}
+    updates = (access for access in accesses(loop, outliving) if access.update)
+    suspects = {access.buffer for access in updates if loop.stmt.var not in variables(*access.indices)}
+    return carried(loop, lambda pair: pair.first.buffer not in suspects) if suspects else None
 
 
 def _combine(launch: Launch, loop: Cursor[For], cursor: Cursor[Stmt]) -> PrimFunc:

@@ -209,7 +209,7 @@ def _vectorized(loop: For, ranges: Ranges, asynchronous: bool) -> Body:
     vector = _Vector(loop, count, ranges)
     if not asynchronous or (fast := vector.copy(loop.body)) is None:
         vector = _Vector(loop, count, ranges)
-        vector.conditions, (whole,) = versions(loop, ranges)
+        vector.conditions, (whole,) = versions(loop, ranges, uniform=False)
         fast = vector.body(whole.children)
         if not vector.moves:
             return (replace(loop, kind="unroll"),)
