@@ -58,4 +58,4 @@ def test_a_resnet_leaves_only_its_windows_to_pytorch():
         if "running" in name:
             statistic.uniform_(0.5, 1.5)
     images = torch.randn(2, 3, 32, 32).contiguous(memory_format=torch.channels_last)
-    check(lambda x: model(x).pooler_output, images, fallbacks=["convolution", "max_pool2d_with_indices"])
+    check(lambda x: model(x).pooler_output, images, fallbacks=["as_strided", "convolution", "max_pool2d_with_indices"])

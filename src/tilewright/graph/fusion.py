@@ -101,7 +101,7 @@ def _joined(*values: _Value) -> tuple[str, ...]:
 
 
 def _stored_nodes(order: Sequence[Node], outputs: Sequence[Node]) -> tuple[set[Node], set[Node]]:
-    """The nodes that more than one kernel would need, or that one needs in memory; and those that a reduction repeats."""
+    """The nodes that several kernels need, or that one needs in memory; and those that a reduction would repeat."""
     users: dict[Node, set[Node | None]] = defaultdict(set, {output: {None} for output in outputs})
     uses: Counter[Node] = Counter()
     stored, reduced = set(), set()

@@ -77,7 +77,7 @@ _Step = Const | _Operand | _Position | _Reduction | _Operation
 class _Nest(NamedTuple):
     """All that a kernel depends on. Steps name earlier steps, and axes, by number; an extent of None is a parameter.
 
-    The first `outer` axes are shared out, and the `inner` ones follow them. The output has a leading axis over `results`.
+    Threads share the first `outer` axes, and the `inner` ones follow. The output has a leading axis over `results`.
     """
 
     extents: tuple[int | None, ...]
@@ -168,7 +168,9 @@ def fused_call(target: View, order: Sequence[int], terms: Sequence[Term], gap: S
 class _Writer:
     def __init__(self, nest: _Nest) -> None:
         self.nest = nest
-        self.extents = [Var(f"n{a}", is_size=True) if n is None else Const(n) for a, n in enumerate(nest.extents)]
+        self.extents: list[Expr] = [
+            Var(f"n{a}", is_size=True) if n is None else Const(n) for a, n in enumerate(nest.extents)
+        ]
         self.params: list[Buffer | Var] = [extent for extent in self.extents if isinstance(extent, Var)]
         self.variables = [Var(f"i{axis}") for axis in range(len(nest.extents))]
         self.indices: list[Expr] = list(self.variables)

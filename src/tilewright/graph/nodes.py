@@ -163,7 +163,7 @@ def scalar(value: float | Size, dtype: str) -> Node:
 
 
 def apply(op: str, *operands: Node | float) -> Node:
-    """An elementwise operation. Apart from the condition of a "select", its arrays have one type, and numbers take it."""
+    """An elementwise operation. Its arrays have one type, but for the condition of a "select". Numbers take it."""
     dtype = next(each.dtype for each in reversed(operands) if isinstance(each, Node))
     arrays = [each if isinstance(each, Node) else scalar(each, dtype) for each in operands]
     shape = broadcast_shape(*(each.shape for each in arrays))

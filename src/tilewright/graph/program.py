@@ -1,6 +1,6 @@
 """Fused calls as one table of words that native code walks: kernels, their arguments and the DLPack tensors.
 
-Each word is a constant plus one variable, such as a size or an address, so two NumPy operations fill the table for a run.
+Each word is a constant plus one variable, such as a size or an address, so two NumPy operations fill the table.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def _bytes(storage: Storage) -> Size:
 
 
 def _slots(calls: Sequence[Call], given: Sequence[Storage]) -> dict[Storage, int]:
-    """A slot for each temporary. It takes the one freed last, of its own size if it can, which is still in the cache."""
+    """A slot for each temporary. It takes the one freed last, which is still cached, of its own size if it can."""
     last = {storage: number for number, call in enumerate(calls) for storage in call.storages}
     for storage in given:
         last.pop(storage, None)
@@ -68,7 +68,7 @@ def _slots(calls: Sequence[Call], given: Sequence[Storage]) -> dict[Storage, int
 
 
 class _Table:
-    """The words, as (constant, variable). A variable is None for zero, "table", a size, a storage or a choice's part."""
+    """The words, as (constant, variable). A variable is None for zero, a name, a size, a storage or a choice's part."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self.words: list[Word] = [(0, None)] * (_CONTEXT_WORDS + 2 * len(calls))

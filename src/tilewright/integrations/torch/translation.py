@@ -40,7 +40,7 @@ def is_view(node: fx.Node) -> bool:
 
 
 class Translation:
-    """The nodes for one region. What comes from outside it is an input, apart from `views`, which it works out again."""
+    """The nodes for one region. What comes from outside is an input, but for `views`, which it works out again."""
 
     def __init__(self, views: Collection[fx.Node], weights: Collection[fx.Node], symbols: frozenset[object]) -> None:
         self.members: dict[fx.Node, None] = {}

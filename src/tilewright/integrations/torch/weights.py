@@ -1,4 +1,4 @@
-"""Packed copies of parameters. There is one of each for all graphs, and it lasts until the parameter changes or dies."""
+"""Packed copies of parameters. All graphs share one, which lasts until its parameter changes or dies."""
 
 from __future__ import annotations
 
