@@ -24,6 +24,7 @@ class GpuTarget:
     emulated: bool = False
     triple: str = "nvptx64-nvidia-cuda"
     threads: int = 1024
+    registers: int = 65536
     block_limits: tuple[int, int, int] = (1024, 1024, 64)
     grid_limits: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.autoschedule.fusion import inline_producers, separate_reductions
-from tilewright.autoschedule.gpu.contraction import schedule_contractions
+from tilewright.autoschedule.gpu.contraction import schedule_contractions, specialize_rows
 from tilewright.autoschedule.gpu.general import schedule_nests
 from tilewright.autoschedule.gpu.planner import GpuPlanner
+from tilewright.autoschedule.gpu.transposes import schedule_transposes
 from tilewright.autoschedule.knobs import Knobs
 from tilewright.hardware import GpuTarget, cpu_target
 from tilewright.ir.stmt import PrimFunc
@@ -24,6 +25,8 @@ def plan_gpu_schedule(func: PrimFunc, gpu: GpuTarget, knobs: Knobs | None = None
     separate_reductions(unrecorded := replace(planner, knobs=Knobs()))
     planner.done = unrecorded.done
     inline_producers(planner)
+    specialize_rows(planner)
     schedule_contractions(planner)
+    schedule_transposes(planner)
     schedule_nests(planner)
     return planner.sch, ["scheduled automatically:", *(f"  {note}" for note in planner.notes or ["there are no loops"])]

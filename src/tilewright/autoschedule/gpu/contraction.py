@@ -32,6 +32,8 @@ from tilewright.schedule.reductions import update_of
 from tilewright.schedule.staging import operands_of
 from tilewright.schedule.trace import LoopHandle
 
+_FEW_ROWS = 64
+
 
 @dataclass(frozen=True)
 class _Operand:
@@ -42,6 +44,19 @@ class _Operand:
     depth_last: bool
     turned: bool
     width: int
+
+
+def specialize_rows(planner: GpuPlanner) -> None:
+    """A product with a symbolic number of rows gets a variant for a few, which want small tiles and many blocks."""
+    stmts = (planner.block(name).stmt for name in planner.open_blocks())
+    found = [(stmt, product) for stmt in stmts if (product := product_of(planner, stmt))]
+    sizes = {axis.extent for stmt, product in found for axis in stmt.axes if axis.var is product.rows}
+    if len(found) > 2 or len(sizes) != 1 or planner.done or not isinstance(size := sizes.pop(), Var):
+        return
+    if sum(var.name == size.name for var in planner.sch.func.constants) == 1:
+        for handle in planner.sch.specialize(f"{size.name} <= {_FEW_ROWS}"):
+            planner.assumed[handle.name] = {size: SIDE}
+        planner.notes.append(f"variants for {size.name} <= {_FEW_ROWS} and the rest")
 
 
 def schedule_contractions(planner: GpuPlanner) -> None:
@@ -64,7 +79,7 @@ def _stage(planner: GpuPlanner, product: Product, tiling: Tiling) -> list[_Opera
     """Pad the block to whole tiles, and give each operand a buffer in shared memory."""
     sch, name, core = planner.sch, product.name, product.core
     block = planner.block(name).stmt
-    staged = [sch.stage_operand(name, n, core and core.dtype).name for n in range(len(operands_of(block)))]
+    staged = [sch.stage_operand(name, n, core.dtype if core else None).name for n in range(len(operands_of(block)))]
     multiples = {product.rows: tiling.m, product.columns: tiling.n, product.depth: tiling.k}
     sch.pad_einsum(name, [multiples.get(var, 1) for var in block.bindings])
     for copy in staged:
@@ -120,8 +135,8 @@ def _sums(tiling: Tiling, core: TensorCore | None) -> TileDistributionEncoding:
     if core is None:
         rows, columns = ([side // SIDE // (run := min(side // SIDE, 4)), SIDE, run] for side in (tiling.m, tiling.n))
         return TileDistributionEncoding([], [rows, columns], [[1], [2]], [[1], [1]], [1, 1, 2, 2], [0, 2, 0, 2])
-    (down, across), (rows, columns) = tiling.warps, core.c.x_lengths
-    lengths = [[down, tiling.m // down // rows], [across, tiling.n // across // columns]]
+    (down, across), (height, width) = tiling.warps, core.c.x_lengths
+    lengths = [[down, tiling.m // down // height], [across, tiling.n // across // width]]
     warps = TileDistributionEncoding([], lengths, [[1], [2]], [[0], [0]], [1, 2], [1, 1])
     return make_embed_tile_distribution_encoding(warps, core.c)
 
@@ -150,12 +165,18 @@ def _on_tensor_cores(
     sch.bind(across, THREAD_AXES[1])
 
 
-def _in_registers(planner: GpuPlanner, tiling: Tiling, tile: Sequence[LoopHandle]) -> None:
+def _in_registers(
+    planner: GpuPlanner, product: Product, tiling: Tiling, tile: Sequence[LoopHandle], operands: Sequence[_Operand]
+) -> None:
     sch, lengths = planner.sch, _sums(tiling, None).hs_lengthss
     (rows, down, i), (columns, across, j) = (
         sch.split(loop, list(each)) for loop, each in zip(tile, lengths, strict=False)
     )
     sch.reorder(down, across, tile[2], rows, i, columns, j)
+    for operand in (each for each in operands if each.side is product.rows and lengths[0][-1] > 1):
+        run = sch.cache_read(product.name, operand.block, "local").name
+        sch.compute_at(run, rows)
+        sch.vectorize(planner.own_loops(run)[-1])
     for loop in (tile[2], rows, i, columns):
         sch.unroll(loop)
     sch.vectorize(j)
@@ -206,8 +227,7 @@ def _tile(planner: GpuPlanner, product: Product, fuses: bool) -> None:
         summed, k = [], planner.fused([*summed, k])
     sch.reverse_compute_at(finish, j)
     init = sch.decompose_reduction(name, (*summed, k)[0]).name
-    if core:
-        _on_tensor_cores(planner, product, tiling, tile, operands)
+    (_on_tensor_cores if core else _in_registers)(planner, product, tiling, tile, operands)
     for operand in operands:
         sch.compute_at(operand.block, k, index=-2)
         if operand.turned and not core:
@@ -215,8 +235,6 @@ def _tile(planner: GpuPlanner, product: Product, fuses: bool) -> None:
             width = dtypes.BYTES[planner.block(operand.block).stmt.writes[0].dtype]
             sch.storage_align(operand.block, 0, -2, 128 // width, max(VECTOR_BYTES // width, 1))
         _copy_together(planner, operand, (WARP, *tiling.warps[::-1]) if core else (SIDE, SIDE))
-    if not core:
-        _in_registers(planner, tiling, tile)
     for each in (init, finish):
         _spread(planner, _tile_loops(planner, each, product, only_store(block).indices), _sums(tiling, core))
     piped = tiling.stages > 1 and planner.count(k) != 1 and planner.attempt(sch.pipeline, k, tiling.stages)

@@ -169,6 +169,8 @@ def _schedule(planner: GpuPlanner, var: Var) -> str:
             return "a block of threads for each row"
         if planner.attempt(_by_points, planner, rows):
             return "a thread for each point" if not loops(rows[-1]) else "a thread for each row"
+    if not _is_divisible(top) and planner.attempt(_interchange, planner, top):
+        return _schedule(planner, planner.block(_names(top.stmt)[0]).loops[len(top.loops)].stmt.var)
     reason = f"loop `{var.name}` is serial ({carried(top) or planner.refusal})"
     inner = [loop.stmt.var for loop in _inner_loops(top)]
     step = planner.work(top.stmt) // max(planner.size(top.stmt.extent), 1)
@@ -177,6 +179,16 @@ def _schedule(planner: GpuPlanner, var: Var) -> str:
     if (shared := _best_loops(planner, top)) and planner.attempt(_by_rows, planner, [], shared):
         return "one block of threads" + f", as {reason}" * (shared[0].stmt is not top.stmt)
     return f"one thread, as {reason}"
+
+
+def _interchange(planner: GpuPlanner, top: Cursor[For]) -> None:
+    """Move a serial loop inside the independent ones below it, as for a scan down each column."""
+    below = list(_inner_loops(top))
+    require(len(below) == len(top.stmt.body) == 1 and not _chain(top), "it holds more than a loop")
+    chain = _chain(below[0])
+    require(_points(planner, chain) >= WARP, "the loops inside are serial, or short")
+    planner.sch.reorder(*map(planner.handle, chain), planner.handle(top))
+    require(_chain(find_loop(planner.sch.func, chain[0].stmt.var)), "the steps mix the loops inside")
 
 
 def _width(loop: Cursor[For]) -> int:
@@ -215,7 +227,8 @@ def _by_rows(planner: GpuPlanner, rows: Sequence[Cursor[For]], shared: Sequence[
     width = min((each for each in widths if each > 1), default=1) if length >= 2 * WARP else 1
     width = min(width, power_of_two(length / WARP, 1, width))
     plenty = _points(planner, rows) >= 4 * planner.gpu.multiprocessors
-    default = power_of_two(length / width / (4 if plenty else 1), WARP, _BLOCK if plenty else 2 * _BLOCK)
+    least = WARP if all(static(loop.stmt.extent) is not None for loop in shared) else _BLOCK // 2
+    default = power_of_two(length / width / (4 if plenty else 1), least, _BLOCK if plenty else 2 * _BLOCK)
     threads = planner.knobs.choose(f"{name}.threads", default, (32, 64, 128, 256, 512, 1024))
     # Several short rows share a block, provided that their guard can go to the stores, past every shuffle.
     plain = rows and all(

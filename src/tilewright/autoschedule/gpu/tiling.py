@@ -55,7 +55,7 @@ def product_of(planner: GpuPlanner, block: Block) -> Product | None:
     store, summed = single_store(block.body), [axis.var for axis in block.axes_of("reduce")]
     if not store or not (update := as_update(store)) or not summed or block.axes_of("opaque"):
         return None
-    sizes = {axis.var: planner.size(axis.extent) for axis in block.axes}
+    sizes = {axis.var: planner.size(axis.extent, block.name) for axis in block.axes}
     spatial = [axis.var for axis in block.axes_of("spatial")]
     operands = [each for each in operands_of(block) if not variables(each).isdisjoint(summed)]
     used = list(map(variables, operands))
@@ -103,15 +103,19 @@ def choose_tiling(planner: GpuPlanner, product: Product) -> Tiling:
     sides = (16, 32, 64, 128, 256) if core else (16, 32, 64, 128)
     m, n = choose(f"{name}.tile_m", default[0], sides), choose(f"{name}.tile_n", default[1], sides)
     step = core.depth if core else 8
-    longest = 4 * step if core else step
-    k = choose(f"{name}.tile_k", power_of_two(product.sizes[product.depth], step, longest), (step, 2 * step, 4 * step))
+    # A small tile is bound by memory, and needs more bytes in flight.
+    small = m + n <= 4 * SIDE
+    longest = (8 if small else 4) * step if core else step
+    k = choose(
+        f"{name}.tile_k", power_of_two(product.sizes[product.depth], step, longest), [step << n for n in range(4)]
+    )
     # A warp's tile is at most 64 × 64, whose sums fill half of its threads' registers.
     warps = [max(side // 64, 1) for side in (m, n)]
     while math.prod(warps) < 4 and max(m // warps[0], n // warps[1]) > SIDE:
         warps[n // warps[1] > m // warps[0]] *= 2
     if core:
         warps = [choose(f"{name}.warps_{axis}", count, (1, 2, 4)) for axis, count in zip("mn", warps, strict=True)]
-    stages = choose(f"{name}.stages", 3, (1, 2, 3, 4, 5))
+    stages = choose(f"{name}.stages", 4 if small else 3, (1, 2, 3, 4, 5))
     fits = stages * (m + n) * k * product.width // 2 <= planner.gpu.shared_bytes * (1 if core else 0.5)
     require(fits, f"{stages} stages of {m}×{n}×{k} tiles do not fit in shared memory")
     require(all(side & (side - 1) == 0 for side in (m, n, k)) and k >= step, "the tiles must be powers of two")

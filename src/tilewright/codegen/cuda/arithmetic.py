@@ -12,7 +12,7 @@ class GpuArithmetic(Arithmetic):
         return self._rounded(maths.power(self.code, a, b), dtype) if op == "pow" else super().binary(op, a, b, dtype)
 
     def unary(self, op: str, a: Value, dtype: str) -> Value:
-        function = {"sin": maths.sin, "cos": maths.cos}.get(op)
+        function = {"exp": maths.exp, "sin": maths.sin, "cos": maths.cos}.get(op)
         return self._rounded(function(self.code, a), dtype) if function else super().unary(op, a, dtype)
 
     def from_memory(self, stored: Value, dtype: str) -> Value:

@@ -31,6 +31,12 @@ def inline(
     return list(parts) if len(results) > 1 else [whole]
 
 
+def opaque(code: Builder, value: Value) -> Value:
+    """The low 32 bits of a value, whose origin LLVM cannot see."""
+    word = code.convert("trunc", value, "uint32")
+    return code.emit(f'call i32 asm "mov.b32 $0, $1;", "=r,r"({word}) nounwind memory(none)', "uint32")
+
+
 def _group(start: int, count: int) -> str:
     return "{" + ", ".join(f"${start + n}" for n in range(count)) + "}"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.analysis.accesses import context_at
 from tilewright.analysis.intervals import interval, loop_range
+from tilewright.analysis.pipelines import MOST_STAGES
 from tilewright.analysis.strides import strides_of
 from tilewright.analysis.threads import BLOCK_AXES, is_shared
 from tilewright.codegen.arithmetic import memory_type
@@ -17,11 +18,11 @@ from tilewright.codegen.cuda.lines import LocatedBuilder, Metadata
 from tilewright.codegen.expressions import Memory
 from tilewright.codegen.lanes import Addresses
 from tilewright.hardware import GpuTarget
-from tilewright.hardware.gpu import VECTOR_BYTES
+from tilewright.hardware.gpu import VECTOR_BYTES, WARP
 from tilewright.intrinsics.warp import WARP_INSTRUCTIONS
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import ONE, Buffer, Checked, Const, Expr, Load, Var, cast, maximum, static
+from tilewright.ir.expr import ONE, Binary, Buffer, Checked, Const, Expr, Load, Var, cast, maximum, static
 from tilewright.ir.interpreter import evaluate
 from tilewright.ir.stmt import Alloc, For, Instruction, Let, PrimFunc, Stmt, Store, subexpressions, variables, walk
 from tilewright.lowering.gpu.launches import REGISTER, Launch, launches
@@ -30,6 +31,7 @@ from tilewright.lowering.gpu.storage import SHARED_ALIGNMENT, shared_offsets
 from tilewright.runtime import abi
 
 _SHARED = "@shared_memory"
+_MODEST_REGISTERS = 128
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Entry:
     buffers: tuple[Buffer, ...]
     scalars: tuple[Var, ...]
     checks: bool
+
+
+def _private_bytes(buffer: Buffer) -> int:
+    return (static(strides_of(buffer)[0]) or 1) * dtypes.BYTES[buffer.dtype]
 
 
 def _grid_shape(launch: Launch, gpu: GpuTarget) -> tuple[tuple[Expr, ...], bool]:
@@ -109,10 +115,17 @@ class _Kernel(BodyEmitter):
         self.body(self.launch.body)
         code.do("ret void")
         shape = ",".join(map(str, self.entry.block))
-        attributes = f'nounwind convergent "no-builtins" "nvvm.reqntid"="{shape}" "nvvm.minctasm"="1"'
+        attributes = f'nounwind convergent "no-builtins" "nvvm.reqntid"="{shape}" "nvvm.minctasm"="{self._blocks(gpu)}"'
         return code.definition(
             f"ptx_kernel void @{self.entry.name}({', '.join(parameters)}) {attributes} !dbg {self.scope}"
         )
+
+    def _blocks(self, gpu: GpuTarget) -> int:
+        """How many blocks must fit on a multiprocessor. Left to guess, ptxas spills registers to fit more."""
+        private = (stmt.buffer for stmt in walk(self.launch.body) if isinstance(stmt, Alloc))
+        held = sum(_private_bytes(buffer) for buffer in private if buffer.scope == REGISTER) // 4
+        fitting = gpu.registers // (_MODEST_REGISTERS * -(-self.launch.threads // WARP) * WARP)
+        return max(fitting, 1) if held <= _MODEST_REGISTERS // 2 else 1
 
     def _special(self, register: str, limit: int) -> Value:
         name = f"llvm.nvvm.read.ptx.sreg.{register}"
@@ -147,6 +160,16 @@ class _Kernel(BodyEmitter):
         code.branch(code.emit(f"extractvalue {{i64, i1}} {swap.text}, 1", "bool"), report)
         code.do("ret void")
 
+    def expr(self, expr: Expr) -> Value:
+        value = super().expr(expr)
+        match expr:
+            case Binary("floormod", a, Const(stages), "int64") if (
+                0 < stages <= MOST_STAGES and stages & (stages - 1) and interval(a, self.ranges)[1] > stages * WARP
+            ):
+                # LLVM would spread a pipeline's slot over every address in the loop, and step each on its own.
+                return self.code.convert("zext", instructions.opaque(self.code, value), INDEX)
+        return value
+
     def _addresses(self, element: Load) -> Addresses | None:
         if (held := self.registers.get(element.buffer)) is None:
             return super()._addresses(element)
@@ -177,8 +200,7 @@ class _Kernel(BodyEmitter):
             self.located.location = self.metadata.location(stmt.span, self.scope)
         match stmt:
             case Alloc(buffer) if buffer not in self.memory and buffer not in self.registers:
-                size = (static(strides_of(buffer)[0]) or 1) * dtypes.BYTES[buffer.dtype]
-                self.memory[buffer] = Memory(self.code.alloca(size), private=True)
+                self.memory[buffer] = Memory(self.code.alloca(_private_bytes(buffer)), private=True)
             case Instruction():
                 for output, value in zip(stmt.outputs, self._instruction(stmt), strict=True):
                     self.code.store(self._address(output), value)

@@ -1,4 +1,4 @@
-"""The functions that a CPU takes from its C library, which a GPU lacks: sine, cosine and powers, within 4 ulp."""
+"""A GPU's own elementary functions, within 4 ulp: those that a CPU takes from its C library, and a shorter `exp`."""
 
 from __future__ import annotations
 
@@ -32,6 +32,12 @@ def _pi() -> Fraction:
     return 16 * _series(5, -1) - 4 * _series(239, -1)
 
 
+@functools.cache
+def _log_two() -> Fraction:
+    return 2 * _series(3, 1)
+
+
+@functools.cache
 def _pieces(value: Fraction, dtype: str, count: int) -> list[float]:
     """Numbers of a type, largest first, that add up to a value."""
     pieces: list[float] = []
@@ -54,6 +60,22 @@ def _horner(code: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     return functools.reduce(lambda total, each: _fma(code, total, x, each), coefficients[-2::-1], start)
 
 
+def exp(code: Builder, x: Value) -> Value:
+    """In float32, a whole power of two times the hardware's approximation of the rest."""
+    if x.dtype != "float32":
+        return maths.exp(code, x)
+    high, low = _pieces(1 / _log_two(), x.dtype, 2)
+    scaled, magic = code.op("fmul", x, high), 1.5 * 2**23 + 127
+    for limit, bound in (("maxnum", -126.0), ("minnum", 127.0)):
+        scaled = code.intrinsic(limit, scaled, constant(bound, x.dtype))
+    # The addition rounds to a whole number, and leaves its biased exponent in the low bits.
+    biased = code.op("fadd", scaled, magic)
+    rest = _fma(code, x, low, _fma(code, x, high, code.op("fsub", constant(magic, x.dtype), biased)))
+    near = code.emit(f'call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"({rest}) nounwind memory(none)', x.dtype)
+    power = code.op("shl", code.convert("bitcast", biased, "int32"), 23)
+    return code.op("fmul", near, code.convert("bitcast", power, x.dtype))
+
+
 def _high_product(code: Builder, a: Value, b: Value) -> Value:
     x, y = (code.emit(f"zext {each} to i128", "uint64").text for each in (a, b))
     product = code.emit(f"mul i128 {x}, {y}", "uint64")
@@ -61,7 +83,7 @@ def _high_product(code: Builder, a: Value, b: Value) -> Value:
 
 
 def _far_angle(code: Builder, size: Value) -> tuple[Value, Value]:
-    """Payne and Hanek's reduction of a large float64: multiply by just those bits of 1/2π that give less than a turn."""
+    """Payne and Hanek's reduction of a large float64: only the bits of 1/2π that give under a turn count."""
     count = 20
     digits = int(2 ** (64 * (count - 1)) / (2 * _pi()))
     table = [digits >> 64 * (count - 1 - n) & (1 << 64) - 1 for n in range(count)]
@@ -162,7 +184,7 @@ def _long_logarithm(code: Builder, x: Value) -> Pair:
     square = _product(code, s, s)
     tail = code.op("fmul", square[0], _horner(code, square[0], [2 / (2 * k + 5) for k in range(12)]))
     factor = _sum(code, _pair(Fraction(2)), _product(code, square, _sum(code, _pair(Fraction(2, 3)), (tail, zero))))
-    return _sum(code, _product(code, (n, zero), _pair(2 * _series(3, 1))), _product(code, s, factor))
+    return _sum(code, _product(code, (n, zero), _pair(_log_two())), _product(code, s, factor))
 
 
 def _magnitude(code: Builder, size: Value, y: Value) -> Value:

@@ -167,7 +167,8 @@ class _Vector:
             case _:
                 return None
         while isinstance(source, Select) and source.b == cast(0, source.dtype):
-            source, terms = source.a, terms + conjuncts(source.condition)
+            terms += conjuncts(source.condition)
+            source = source.a
         counts = [count_below(term, self.var, self.ranges) for term in terms if self.var in variables(term)]
         if (
             not isinstance(source, Load)
