@@ -1,12 +1,24 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint fuzz bench
+.PHONY: demo test test-gpu lint fuzz fuzz-gpu bench
 
 demo: .venv/ready
 	.venv/bin/tilewright run examples/matmul_bias.py
 
 test: .venv-dev/ready
 	.venv-dev/bin/pytest -n auto --dist loadfile -q
+
+# Installs nothing, so that it works without a network: PYTHON must have the "cuda" extra, pytest and PyTorch.
+SANITIZER := $(shell command -v compute-sanitizer)
+GPU_TESTS = $(PYTHON) -m pytest -q -p emulator.on_gpu tests/cuda $(wildcard tests/fuzz/test_gpu*.py)
+test-gpu: export PYTHONPATH = src:tests
+test-gpu:
+	$(GPU_TESTS)
+ifneq ($(SANITIZER),)
+	for tool in memcheck racecheck synccheck; do $(SANITIZER) --tool $$tool --error-exitcode 1 $(GPU_TESTS) || exit; done
+else
+	@echo "compute-sanitizer is not on the PATH, so its checks were skipped"
+endif
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
@@ -18,6 +30,10 @@ PROGRAMS ?= 20000
 FIRST_SEED ?= 0
 fuzz: .venv-dev/ready
 	cd tests && ../.venv-dev/bin/python -m fuzz $(PROGRAMS) $(FIRST_SEED)
+
+GPU_PROGRAMS ?= 2000
+fuzz-gpu: .venv-dev/ready
+	cd tests && ../.venv-dev/bin/python -m fuzz.gpu $(GPU_PROGRAMS) $(FIRST_SEED)
 
 bench: .venv-dev/ready
 	.venv-dev/bin/python benchmarks/compiler.py

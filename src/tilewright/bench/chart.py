@@ -15,6 +15,10 @@ def _text(x: float, y: float, words: str, style: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(words)}</text>'
 
 
+def machine(report: Mapping[str, Any]) -> str:
+    return str(report.get("gpu") or f"{report['cpu']}, {report['threads']} threads")
+
+
 def chart(report: Mapping[str, Any]) -> str:
     ratios = [case["ratio"] for group in report["groups"].values() for case in group["cases"] if case["ratio"]]
     low, high = math.floor(math.log2(min([0.5, *ratios]))), math.ceil(math.log2(max([2, *ratios])))
@@ -44,7 +48,7 @@ def chart(report: Mapping[str, Any]) -> str:
     for tick in (2.0**power for power in range(low, high + 1)):
         axis.append(f'<path d="M{at(tick):.1f} {_TOP}V{y + 8}" stroke="{_INK if tick == 1 else _GRID}"/>')
         axis.append(_text(at(tick), _TOP - 6, f"{tick:g}×", 'text-anchor="middle"'))
-    title = f"Speed relative to the fastest peer on each case ({report['cpu']}, {report['threads']} threads)"
+    title = f"Speed relative to the fastest peer on each case ({machine(report)})"
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y + 20}" width="{_WIDTH}" '

@@ -183,7 +183,7 @@ def attention_memory(length: int) -> int | None:
         return None
 
 
-def _chosen(kind: str, given: Sequence[str], known: Sequence[str]) -> list[str]:
+def chosen(kind: str, given: Sequence[str], known: Sequence[str]) -> list[str]:
     names = [name.strip() for each in given for name in each.split(",")]
     if unknown := [name for name in names if name not in known]:
         raise ArgumentError(f"unknown {kind} {unknown[0]!r:.40}; expected one of {', '.join(known)}")
@@ -197,7 +197,7 @@ def run_suite(
     on_result: Callable[[Result], None] = lambda _: None,
 ) -> dict[str, Any]:
     """The report, as JSON data. No groups means all of them, and likewise peers."""
-    groups, peers, notes = _chosen("group", groups, list(GROUPS)), _chosen("peer", peers, list(PEERS)), list[str]()
+    groups, peers, notes = chosen("group", groups, list(GROUPS)), chosen("peer", peers, list(PEERS)), list[str]()
     for name in list(peers):
         if missing := PEERS[name].missing():
             notes.append(f"{name} is skipped: {' and '.join(missing)} is not installed")

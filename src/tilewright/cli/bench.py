@@ -12,6 +12,8 @@ import typer
 
 from tilewright.bench.cases import GROUPS
 from tilewright.bench.chart import chart as draw
+from tilewright.bench.chart import machine
+from tilewright.bench.gpu import run_gpu_suite
 from tilewright.bench.peers import PEERS
 from tilewright.bench.suite import OURS, Result, run_suite
 from tilewright.cli import NEGATIVE_ANSWER
@@ -29,20 +31,23 @@ def _line(result: Result) -> str:
     if result.fastest_peer:
         theirs = _duration(result.libraries[result.fastest_peer].seconds)
         versus = f"{result.ratio:5.2f}× ±{result.spread:<4.0%} {result.fastest_peer:<11} {theirs:>9}"
-    share = f"{result.ceiling_share:4.0%} of {result.ceiling}"
+    share = f"{result.ceiling_share:4.0%} of {result.ceiling}" if result.ceiling else ""
     line = f"{result.name:<37} {_duration(result.libraries[OURS].seconds):>9}  {versus}  {share}"
     return "\n    ".join([line, *result.notes])
 
 
 def _summary(report: Mapping[str, Any]) -> Iterator[str]:
     versions = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
-    yield f"\n{report['cpu']}, {report['threads']} threads; {versions}"
+    yield f"\n{machine(report)}; {versions}"
     for name, group in report["groups"].items():
-        if group["met"] is not None:
+        if "least_share_of_copy" in group:
+            least, verdict = group["least_share_of_copy"], "met" if group["met"] else "missed"
+            yield f"{name:<17} at least {least:.0%} of copy bandwidth (target {group['target']:.0%}: {verdict})"
+        elif group["met"] is not None:
             target = f"{group['target']:g}×" + (f", none under {group['floor']:g}×" if group["floor"] else "")
             verdict = "met" if group["met"] else "missed"
             yield f"{name:<17} geometric mean {group['geometric_mean']:.2f}× (target {target}: {verdict})"
-    for length, size in report["attention_extra_bytes"].items():
+    for length, size in report.get("attention_extra_bytes", {}).items():
         extra = "not measurable here" if size is None else f"{size / 2**20:.1f} MiB"
         yield f"attention's extra memory at length {length}: {extra} (scores: {int(length) ** 2 / 2**18:.0f} MiB)"
     yield from report["notes"]
@@ -51,12 +56,15 @@ def _summary(report: Mapping[str, Any]) -> Iterator[str]:
 def command(
     group: Annotated[list[str] | None, typer.Option(help=f"Run only these: {', '.join(GROUPS)}.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help=f"Compare only with these: {', '.join(PEERS)}.")] = None,
+    target: Annotated[str, typer.Option(help='"cpu", or "cuda" against torch and triton.')] = "cpu",
     rounds: Annotated[int, typer.Option(min=1, help="How many times each library is timed on each case.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     output: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the report to this JSON file.")] = None,
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Write a chart to this SVG file.")] = None,
 ) -> None:
     """Check the operators, and time them against NumPy, PyTorch, JAX and ONNX Runtime."""
+    if target not in ("cpu", "cuda"):
+        raise ArgumentError(f'unknown target {target!r:.40}; expected "cpu" or "cuda"')
     for path in (output, chart):
         if path and not path.parent.is_dir():
             raise ArgumentError(f"cannot write {path}: its folder does not exist")
@@ -64,7 +72,7 @@ def command(
     def show(result: Result) -> None:
         print(printable(_line(result)), file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    report = run_suite(group or (), peer or (), rounds, show)
+    report = (run_suite if target == "cpu" else run_gpu_suite)(group or (), peer or (), rounds, show)
     document = json.dumps(report, indent=2)
     print(document if as_json else printable("\n".join(_summary(report))))
     if output:

@@ -36,7 +36,9 @@ def _duration(seconds: float | None) -> str:
     return f"{seconds * 1e6:.4g} µs" if seconds < 1e-3 else f"{seconds * 1e3:.4g} ms"
 
 
-def tune_with_progress(func: PrimFunc, budget: float, inputs: list[str], sizes: list[str], fresh: bool) -> TuneResult:
+def tune_with_progress(
+    func: PrimFunc, budget: float, inputs: list[str], sizes: list[str], fresh: bool, target: str = "cpu"
+) -> TuneResult:
     """A terminal gets one line that changes. A log gets a line for each new best."""
     console, began, trials = Console(stderr=True), time.monotonic(), list[Trial]()
     arguments = parse_arguments(func, inputs, sizes)
@@ -53,7 +55,7 @@ def tune_with_progress(func: PrimFunc, budget: float, inputs: list[str], sizes: 
 
     # No refreshing thread: it would take a core from the kernels that are being timed.
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
-        return tune(func, budget, args=arguments, fresh=fresh, on_trial=show)
+        return tune(func, budget, args=arguments, target=target, fresh=fresh, on_trial=show)
 
 
 def _changes(trial: Trial, default: Trial) -> str:
@@ -100,6 +102,7 @@ def command(
         list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="An example argument.")
     ] = None,
     sizes: Annotated[list[str] | None, typer.Option("--size", metavar="NAME=N", help="A symbolic size.")] = None,
+    target: Annotated[str, typer.Option(help='"cpu", "cuda" or "cuda:sm_90".')] = "cpu",
     fresh: Annotated[bool, typer.Option("--fresh", help="Ignore stored trials and results.")] = False,
     csv: Annotated[Path | None, typer.Option(help="Write every candidate to this CSV file.")] = None,
     svg: Annotated[Path | None, typer.Option(help="Draw a heat map in this SVG file.")] = None,
@@ -121,7 +124,7 @@ def command(
     status = 0
     if file is not None:
         func = load_kernel(file)
-        result = tune_with_progress(func, budget, inputs or [], sizes or [], fresh)
+        result = tune_with_progress(func, budget, inputs or [], sizes or [], fresh, target)
         trials = fastest_first([*result.earlier_trials, *result.trials])
         report |= {
             name: getattr(result, name) for name in ("sizes", "speedup", "reason", "interrupted", "default", "winner")

@@ -13,7 +13,7 @@ from tilewright.ir.stmt import PrimFunc
 from tilewright.store.records import Record, results_for
 
 
-class SizedGpuKernel(SizedKernel, GpuKernel):  # type: ignore[misc]
+class SizedGpuKernel(SizedKernel, GpuKernel):
     def __init__(self, general: GpuKernel, variants: Sequence[Variant]) -> None:
         vars(self).update(vars(general))
         self._sources = size_sources(self.func)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.hardware import CpuTarget
+from tilewright.hardware import CpuTarget, GpuTarget
 from tilewright.ir.stmt import PrimFunc
 from tilewright.store import database
 from tilewright.store.files import StoreError, read_file, replace_file
@@ -24,12 +24,14 @@ def function_digest(func: PrimFunc) -> str:
     return hashlib.sha256(replace(func, name="main").script().encode()).hexdigest()
 
 
-def family_name(cpu: CpuTarget) -> str:
+def family_name(cpu: CpuTarget | GpuTarget) -> str:
     """CPUs of one family have the same vector registers, so a schedule that suits one is sensible on the rest."""
+    if isinstance(cpu, GpuTarget):
+        return f"{cpu.architecture}/"
     return f"{cpu.architecture}/{8 * cpu.vector_bytes}/"
 
 
-def target_name(cpu: CpuTarget) -> str:
+def target_name(cpu: CpuTarget | GpuTarget) -> str:
     return family_name(cpu) + cpu.name
 
 
@@ -96,7 +98,7 @@ def results_at(key: Key) -> list[Record]:
     return _records(_AT_KEY, key.columns)
 
 
-def results_for(func: PrimFunc, cpu: CpuTarget, threads: int, *, borrow: bool = False) -> list[Record]:
+def results_for(func: PrimFunc, cpu: CpuTarget | GpuTarget, threads: int, *, borrow: bool = False) -> list[Record]:
     """The results at every size, best first. With `borrow`, those of the CPU's family stand in if it has none."""
     if not os.path.exists(database.store_path()):
         return []

@@ -14,9 +14,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 from tilewright.driver.kernel import Kernel
-from tilewright.driver.recipes import Recipe
-from tilewright.driver.sized import SizedKernel
-from tilewright.hardware import CpuTarget
 from tilewright.schedule import Schedule, Trace
 from tilewright.store import records
 from tilewright.store.database import StoreWarning
@@ -47,7 +44,6 @@ class Session:
 
     def __init__(
         self,
-        cpu: CpuTarget,
         key: records.Key,
         rules: RuleSpace,
         space: Space,
@@ -57,7 +53,7 @@ class Session:
         timeout: float | None,
         on_trial: Callable[[Trial], object] | None,
     ) -> None:
-        self.func, self.cpu, self.key = rules.func, cpu, key
+        self.func, self.key = rules.func, key
         self.rules, self.space, self.workshop = rules, space, workshop
         self.budget, self.timeout, self.on_trial = budget, timeout, on_trial
         self.end = self.stop = began + budget
@@ -314,7 +310,7 @@ class Session:
             )
 
     def result(self) -> TuneResult:
-        candidate, general = self._chosen(), Recipe(self.func, self.cpu, self.key.threads)
+        candidate = self._chosen()
         func = self.space.func if self.winner else self.func
         explanation = f"tuned: {self.reason}" if self.winner else f"automatic schedule: {self.reason}"
 
@@ -326,14 +322,15 @@ class Session:
 
         def chosen() -> Kernel:
             if candidate is None:
-                return general.kernel()
-            return Kernel(func, self.cpu, replace(candidate.artifact, explanation=explanation), lambda: schedule().func)
+                return self.workshop.automatic()
+            artifact = replace(candidate.artifact, explanation=explanation)
+            return self.workshop.kernel(func, artifact, lambda: schedule().func)
 
         def kernel() -> Kernel:
             if self.base is None or func is self.func:
                 return chosen()
             artifact = replace(self.base.artifact, explanation="automatic schedule")
-            return SizedKernel(self.func, self.cpu, artifact, general.scheduled, [(self.key.sizes, chosen)])
+            return self.workshop.sized(artifact, [(self.key.sizes, chosen)])
 
         trials = [*self.trials.values(), *(trial for name, trial in self.pruned.items() if name not in self.trials)]
         earlier = [trial for name, trial in self.earlier.items() if name not in self.trials]

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilewright.autoschedule import plan_schedule
 from tilewright.autoschedule.knobs import ContractionShape, Knobs
-from tilewright.hardware import CpuTarget
+from tilewright.hardware import CpuTarget, GpuTarget
 from tilewright.ir.stmt import PrimFunc
 from tilewright.schedule import Schedule
 from tilewright.tuning import cost
@@ -66,17 +66,23 @@ class Space(ABC):
 class RuleSpace(Space):
     """The choices that the automatic rules made, each named `<block>.<knob>`."""
 
-    def __init__(self, func: PrimFunc, cpu: CpuTarget, threads: int, start: Point | None = None) -> None:
+    def __init__(self, func: PrimFunc, target: CpuTarget | GpuTarget, threads: int, start: Point | None = None) -> None:
         start = {} if start is None else start
         if not isinstance(start, Mapping) or not all(isinstance(value, int | str) for value in start.values()):
             raise TuningError(f"start must map the names of parameters to whole numbers or strings, got {start!r}")
         origin = "the rules' parameters" + " from a given start" * bool(start)
         super().__init__(func, origin, identity(dict(start)), dict(start))
-        self._cpu, self._threads = cpu, threads
+        self._target, self._threads = target, threads
         self._draws: dict[str, Draw] = {}
 
     def schedule(self, request: Point) -> tuple[Schedule, Draw]:
-        schedule, _ = plan_schedule(self.func, self._cpu, self._threads, knobs := Knobs(request))
+        knobs = Knobs(request)
+        if isinstance(self._target, GpuTarget):
+            from tilewright.autoschedule.gpu import plan_gpu_schedule
+
+            schedule, _ = plan_gpu_schedule(self.func, self._target, knobs)
+        else:
+            schedule, _ = plan_schedule(self.func, self._target, self._threads, knobs)
         defaults = {name: knob.default for name, knob in knobs.space.items()}
         parameters = {name: request.get(name, default) for name, default in defaults.items()}
         domains = {name: list(knob.candidates) for name, knob in knobs.space.items()}
@@ -107,14 +113,18 @@ class RuleSpace(Space):
         }
 
     def objection(self, parent: Point, changes: Point) -> str | None:
-        draw = self._draw(parent)
+        draw, cpu = self._draw(parent), self._target
+        if isinstance(cpu, GpuTarget):
+            return None
         for product in draw.products:
             own, usual = (cost.Tiling.of(product, point) for point in ({**parent, **changes}, draw.defaults))
             # The rules know their own kernels best, so the model overrules only what they would not do.
-            if (found := cost.objection(product, own, self._cpu)) and not cost.objection(product, usual, self._cpu):
+            if (found := cost.objection(product, own, cpu)) and not cost.objection(product, usual, cpu):
                 return found
         return None
 
     def estimate(self, parent: Point, changes: Point) -> float:
-        point, products = {**parent, **changes}, self._draw(parent).products
-        return math.fsum(cost.cycles(each, cost.Tiling.of(each, point), self._cpu) for each in products) or 1.0
+        point, products, cpu = {**parent, **changes}, self._draw(parent).products, self._target
+        if isinstance(cpu, GpuTarget):
+            return 1.0
+        return math.fsum(cost.cycles(each, cost.Tiling.of(each, point), cpu) for each in products) or 1.0

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 _Key = TypeVar("_Key")
+Clock = Callable[[Callable[[], object]], float]
+"""Makes one call, and gives the seconds that it took on a device."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,22 @@ def _burst(function: Callable[[], object], seconds: float) -> float:
     return statistics.median(times)
 
 
+def _device_burst(function: Callable[[], object], seconds: float, clock: Clock) -> float:
+    """The first call, which may load the code, is not counted."""
+    clock(function)
+    deadline, times = time.perf_counter() + seconds, [clock(function)]
+    while time.perf_counter() < deadline:
+        times.append(clock(function))
+    return max(statistics.median(times), 1e-9)
+
+
 def interleaved(
-    functions: Mapping[_Key, Callable[[], object]], *, rounds: int = 7, seconds: float = 0.03, pause: float = 0.0
+    functions: Mapping[_Key, Callable[[], object]],
+    *,
+    rounds: int = 7,
+    seconds: float = 0.03,
+    pause: float = 0.0,
+    clock: Clock | None = None,
 ) -> dict[_Key, Timing]:
     """Time the functions in turn, for `seconds` each in every round, in an order that rotates.
 
@@ -62,7 +78,9 @@ def interleaved(
     for number in range(rounds):
         for key in keys[number % len(keys) :] + keys[: number % len(keys)]:
             time.sleep(pause)
-            samples[key].append(_burst(functions[key], seconds))
+            samples[key].append(
+                _device_burst(functions[key], seconds, clock) if clock else _burst(functions[key], seconds)
+            )
     return {key: Timing(tuple(values)) for key, values in samples.items()}
 
 

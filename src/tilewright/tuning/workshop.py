@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,8 @@ from typing import Any
 from tilewright.codegen import native
 from tilewright.codegen.cpu import emit_module
 from tilewright.driver.kernel import Artifact, Kernel, host, symbol_of
+from tilewright.driver.recipes import Recipe
+from tilewright.driver.sized import SizedKernel, Variant
 from tilewright.hardware import CpuTarget
 from tilewright.ir.stmt import PrimFunc
 from tilewright.lowering import lower
@@ -37,17 +40,22 @@ def time_kernels(kernels: Sequence[Kernel], arguments: Sequence[Any], rounds: in
     return list(interleaved(calls, rounds=rounds, seconds=seconds).values())
 
 
-class _Runner:
+class Runner:
     """The part that lives in the measuring process."""
 
-    def __init__(self, func: PrimFunc, cpu: CpuTarget, arguments: Sequence[Any], rtol: float | None) -> None:
-        self.func, self.cpu, self.arguments, self.rtol = func, cpu, arguments, rtol
+    def __init__(
+        self, func: PrimFunc, load: Callable[[Artifact], Kernel], arguments: Sequence[Any], rtol: float | None
+    ) -> None:
+        self.func, self._load, self.arguments, self.rtol = func, load, arguments, rtol
 
     def __call__(self, job: str, *request: Any) -> Any:
         return getattr(self, job)(*request)
 
-    def _load(self, artifact: Artifact) -> Kernel:
-        return Kernel(self.func, self.cpu, artifact, lambda: self.func)
+    def call(self, kernel: Kernel, *arguments: Any) -> None:
+        kernel(*arguments)
+
+    def time(self, kernels: Sequence[Kernel], rounds: int, seconds: float) -> list[Timing]:
+        return time_kernels(kernels, self.arguments, rounds, seconds)
 
     def prepare(self) -> None:
         self.reference = Reference(self.func, self.arguments)
@@ -56,45 +64,52 @@ class _Runner:
 
     def screen(self, default: Artifact, candidate: Artifact, least: float) -> tuple[Timing, Timing]:
         kernels = [self._load(default), self._load(candidate)]
-        if not (verdict := self.reference.check(kernels[1], rtol=self.rtol)).ok:
+        if not (verdict := self.reference.check(partial(self.call, kernels[1]), rtol=self.rtol)).ok:
             raise Failure("wrong", verdict.message)
         if candidate == default:
-            [alone] = time_kernels(kernels[:1], self.arguments, 1, _SCREEN_SECONDS)
+            [alone] = self.time(kernels[:1], 1, _SCREEN_SECONDS)
             return alone, alone
-        base, own = time_kernels(kernels, self.arguments, 1, _GLANCE_SECONDS)
+        base, own = self.time(kernels, 1, _GLANCE_SECONDS)
         if own.speedup_over(base).median < least or own.median > _SLOW_SECONDS:
             return base, own
-        more = time_kernels(kernels, self.arguments, _SCREEN_ROUNDS, _SCREEN_SECONDS)
+        more = self.time(kernels, _SCREEN_ROUNDS, _SCREEN_SECONDS)
         return Timing(base.samples + more[0].samples), Timing(own.samples + more[1].samples)
 
     def compare(self, artifacts: Sequence[Artifact], rounds: int, seconds: float) -> list[Timing]:
-        return time_kernels([self._load(artifact) for artifact in artifacts], self.arguments, rounds, seconds)
+        return self.time([self._load(artifact) for artifact in artifacts], rounds, seconds)
 
 
-class Workshop:
+class Workshop(ABC):
     """Its methods give a `Failure` in place of what could not be had."""
 
-    def __init__(
-        self,
-        func: PrimFunc,
-        cpu: CpuTarget,
-        threads: int,
-        spaces: Sequence[Space],
-        arguments: Sequence[Any],
-        rtol: float | None,
-    ) -> None:
+    def __init__(self, compiled: Callable[[PrimFunc, str], Artifact], threads: int, spaces: Sequence[Space]) -> None:
         def build(space: int, request: Point) -> Candidate:
             schedule, draw = spaces[space].schedule(request)
-            lowered = lower(schedule.func, cpu)
-            code = native.object_code(emit_module(lowered.func, func.outputs, cpu, symbol_of(func)), cpu)
-            checks = tuple((check.buffer, check.axis, check.span) for check in lowered.checks)
-            return Candidate(draw, schedule.trace.as_json(), Artifact(code, checks, identity(draw.parameters)))
+            return Candidate(draw, schedule.trace.as_json(), compiled(schedule.func, identity(draw.parameters)))
 
-        host()
         self.width = min(threads, _MOST_BUILDERS)
         self._spaces = spaces
         self._builders = [Worker(build) for _ in range(self.width)]
-        self._runner = Worker(_Runner(func, cpu, arguments, rtol))
+
+    @abstractmethod
+    def _run(self, *request: Any, limit: float) -> Any:
+        """Ask the `Runner`."""
+
+    @abstractmethod
+    def _is_prepared(self) -> bool: ...
+
+    @abstractmethod
+    def _discard(self) -> None:
+        """Trust the runner's memory no more."""
+
+    @abstractmethod
+    def kernel(self, func: PrimFunc, artifact: Artifact, scheduled: Callable[[], PrimFunc]) -> Kernel: ...
+
+    @abstractmethod
+    def automatic(self) -> Kernel: ...
+
+    @abstractmethod
+    def sized(self, general: Artifact, variants: Sequence[Variant]) -> Kernel: ...
 
     def build(self, requests: Sequence[tuple[Space, Point]], limit: Callable[[], float]) -> list[Candidate | Failure]:
         built = []
@@ -105,15 +120,11 @@ class Workshop:
             built += [builder.receive() for builder, _ in batch]
         return built
 
-    def _run(self, *request: Any, limit: float) -> Any:
-        self._runner.send(*request, limit=limit)
-        return self._runner.receive()
-
     def prepare(self, limit: float) -> Failure | None:
         """Have a process ready with the reference results. Call it before each `screen`; it is quick if one is."""
-        if self._runner.is_running or (failure := self._run("prepare", limit=limit)) is None:
+        if self._is_prepared() or (failure := self._run("prepare", limit=limit)) is None:
             return None
-        self._runner.stop()
+        self._discard()
         return Failure(failure.status, f"the reference could not be computed: {failure.detail}")
 
     def screen(
@@ -125,7 +136,7 @@ class Workshop:
         )
         if isinstance(answer, Failure):
             # A kernel that went wrong may have written anywhere.
-            self._runner.stop()
+            self._discard()
         return answer
 
     def compare(self, all_of: Sequence[Candidate], rounds: int, seconds: float, limit: float) -> list[Timing] | Failure:
@@ -134,5 +145,46 @@ class Workshop:
         return answer
 
     def close(self) -> None:
-        for worker in (*self._builders, self._runner):
+        for worker in self._builders:
             worker.stop()
+        self._discard()
+
+
+class CpuWorkshop(Workshop):
+    def __init__(
+        self,
+        func: PrimFunc,
+        cpu: CpuTarget,
+        threads: int,
+        spaces: Sequence[Space],
+        arguments: Sequence[Any],
+        rtol: float | None,
+    ) -> None:
+        def compiled(scheduled: PrimFunc, explanation: str) -> Artifact:
+            lowered = lower(scheduled, cpu)
+            code = native.object_code(emit_module(lowered.func, func.outputs, cpu, symbol_of(func)), cpu)
+            return Artifact(code, tuple((each.buffer, each.axis, each.span) for each in lowered.checks), explanation)
+
+        host()
+        super().__init__(compiled, threads, spaces)
+        self._general = Recipe(func, cpu, threads)
+        self._runner = Worker(Runner(func, lambda code: self.kernel(func, code, lambda: func), arguments, rtol))
+
+    def _run(self, *request: Any, limit: float) -> Any:
+        self._runner.send(*request, limit=limit)
+        return self._runner.receive()
+
+    def _is_prepared(self) -> bool:
+        return self._runner.is_running
+
+    def _discard(self) -> None:
+        self._runner.stop()
+
+    def kernel(self, func: PrimFunc, artifact: Artifact, scheduled: Callable[[], PrimFunc]) -> Kernel:
+        return Kernel(func, self._general.cpu, artifact, scheduled)
+
+    def automatic(self) -> Kernel:
+        return self._general.kernel()
+
+    def sized(self, general: Artifact, variants: Sequence[Variant]) -> Kernel:
+        return SizedKernel(self._general.func, self._general.cpu, general, self._general.scheduled, variants)

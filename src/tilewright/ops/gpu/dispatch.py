@@ -19,6 +19,7 @@ from tilewright.hardware import GpuTarget, gpu_target
 from tilewright.ir import dtypes
 from tilewright.ops.launch import Array, Launch, Shape, array, check_out
 from tilewright.runtime.arrays import is_immutable
+from tilewright.runtime.gpu.bindings import driver
 from tilewright.runtime.gpu.cuda import common_ordinal, cuda_ordinal, library_of
 
 _CUDA, _EMULATOR = gpu_target("cuda"), gpu_target("cuda-emulator")
@@ -98,6 +99,7 @@ def _check_devices(operator: str, launch: Launch, inputs: list[Array], out: Arra
     if _EMULATED.get() is None or cuda_ordinal(inputs[0]) is not None:
         names = (param.name for param in launch.kernel.func.params)
         common_ordinal(dict(zip(names, inputs if out is None else [*inputs, out], strict=False)))
+        driver()
     if out is not None and is_immutable(out):
         raise ArgumentError(f"{operator}: `out` is a JAX array, which cannot be written; leave it out")
 

@@ -21,25 +21,26 @@ _USUAL_REPEATS, _MOST_REPEATS, _MOST_HELD_BYTES = 4, 16, 128
 
 _HEADER = """
 def {name}(x: T.Buffer((m, vectors, width), dtype), {parameters}out: T.Buffer((m, vectors, width), dtype){scalars}):
-    for block in T.thread_binding(T.ceildiv(m, rows), "blockIdx.x"):
+    if vectors > 0:
+      for block in T.thread_binding(T.ceildiv(m, rows), "blockIdx.x"):
         for r in T.thread_binding(rows, "threadIdx.y"):
             row = block * rows + r
-            held = T.alloc_buffer((threads * repeats, width), work, scope="local")
+            held = T.alloc_buffer((threads * repeats, width), dtype, scope="local")
 """
+# Threads past the end read the last vector again. With no branch between them, all of a thread's loads overlap.
 _LOAD = """
 for t in T.thread_binding(threads, "threadIdx.x"):
     for p in T.unroll(repeats):
         for e in T.vectorized(width):
             j = place(r, t, p)
-            inside = row < m and chunk * threads * repeats + j < vectors
-            held[j, e] = T.cast(T.if_then_else(inside, x[row, chunk * threads * repeats + j, e], padding), work)
+            held[j, e] = x[T.min(row, m - 1), T.min(chunk * threads * repeats + j, vectors - 1), e]
 """
 _REDUCE = """
 for t in T.thread_binding(threads, "threadIdx.x"):
     for p in T.unroll(repeats):
         for e in T.unroll(width):
             j = place(r, t, p)
-            value, inside = held[j, e], chunk * threads * repeats + j < vectors
+            value, inside = T.cast(held[j, e], work), chunk * threads * repeats + j < vectors
             {}
 """
 _STORE = """
@@ -47,15 +48,9 @@ for t in T.thread_binding(threads, "threadIdx.x"):
     for p in T.unroll(repeats):
         for e in T.vectorized(width):
             j = place(r, t, p)
-            value, column = held[j, e], chunk * threads * repeats + j
+            value, column = T.cast(held[j, e], work), chunk * threads * repeats + j
             if row < m and column < vectors:
                 out[row, column, e] = {}
-"""
-_KEEP = """
-for t in T.thread_binding(threads, "threadIdx.x"):
-    for p in T.unroll(repeats):
-        for e in T.unroll(width):
-            held[place(r, t, p), e] = decay(held[place(r, t, p), e] - largest[()])
 """
 
 
@@ -68,12 +63,12 @@ def _passes(name: str) -> list[tuple[str, str]]:
     if name == "softmax":
         return [
             (_total("largest", "T.min_value(work)"), _REDUCE.format("largest[()] = T.max(largest[()], value)")),
-            (_total("total"), _KEEP + _REDUCE.format("total[()] += value")),
-            ("\nfactor = 1 / total[()]\n", _STORE.format("(decay(value - largest[()]) if long else value) * factor")),
+            (_total("total"), _REDUCE.format("total[()] += decay(value - largest[()]) if inside else zero")),
+            ("\nfactor = 1 / total[()]\n", _STORE.format("decay(value - largest[()]) * factor")),
         ]
     if name == "rms_norm":
         return [
-            (_total("squares"), _REDUCE.format("squares[()] += value * value")),
+            (_total("squares"), _REDUCE.format("squares[()] += value * value if inside else zero")),
             (
                 "\nfactor = T.rsqrt(squares[()] / T.cast(vectors * width, work) + eps)\n",
                 _STORE.format("affine(value * factor, weight, bias, column, e)"),
@@ -81,7 +76,7 @@ def _passes(name: str) -> list[tuple[str, str]]:
         ]
     # The second pass also sums what rounding left of the mean, so a mean far above the spread costs no accuracy.
     return [
-        (_total("total"), _REDUCE.format("total[()] += value")),
+        (_total("total"), _REDUCE.format("total[()] += value if inside else zero")),
         (
             "\ncount = T.cast(vectors * width, work)\nmean = total[()] / count" + _total("offsets") + _total("squares"),
             _REDUCE.format("offsets[()] += value - mean if inside else zero")
@@ -138,10 +133,8 @@ def _kernel(
         "rows": rows,
         "threads": threads,
         "repeats": repeats,
-        "long": long,
         "chunk": 0,
         "zero": T.cast(0, work),
-        "padding": -T.infinity(dtype) if name == "softmax" else T.cast(0, dtype),
         "place": lambda r, t, p: distribution.calculate_index((r, t), (p,))[1],
         "decay": decay,
         "affine": _affine,
@@ -153,7 +146,7 @@ def _kernel(
 def rows_launch(
     name: str, shape: Shape, dtype: str, kinds: tuple[str | None, ...], scalars: tuple[float, ...], gpu: GpuTarget
 ) -> Launch:
-    """`kinds` are the types of the weight and the bias. Rows are seen as vectors of the widest size that divides them."""
+    """`kinds` are the types of the weight and the bias. A row is seen as the widest vectors that divide it."""
     width = math.gcd(shape[-1], VECTOR_BYTES // dtypes.BYTES[dtype])
     seen = math.prod(shape[:-1]), shape[-1] // width, width
     encoding = row_distribution(seen[1], width, dtype)

@@ -19,7 +19,7 @@ class Driver:
         self.api = api
         self._contexts: dict[int, Any] = {}
         try:
-            (status,) = api.cuInit(0)
+            status = api.cuInit(0)[0]
         except (RuntimeError, OSError) as error:
             cause = str(error).strip().partition("\n")[0][:200]
             raise TargetError(f"no NVIDIA driver was found: {cause}", hint=EMULATOR_HINT) from None

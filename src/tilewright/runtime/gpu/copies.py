@@ -52,10 +52,10 @@ def copy_code(rank: int, width: int) -> Code:
 """)
 
 
-def pointer_to(name: str, array: DeviceArray, *, writable: bool) -> Pointer:
-    """All the memory that an array spans."""
+def _pointer_to(name: str, array: DeviceArray, *, writable: bool) -> Pointer:
+    """All the memory that an array spans. A broadcast view is written many times over, with the same values."""
     low, high = array.extent()
-    return Pointer(array.address + low, high - low, name, writable)
+    return Pointer(array.address + low, high - low, name, writable, check_races=False)
 
 
 def copy(device: Device, name: str, target: DeviceArray, source: DeviceArray) -> None:
@@ -64,8 +64,8 @@ def copy(device: Device, name: str, target: DeviceArray, source: DeviceArray) ->
     width = math.gcd(source.dtype.itemsize, target.address, source.address, *target.strides, *source.strides)
     axes = [*zip(source.shape, target.strides, source.strides, strict=True)]
     axes = [axis for axis in [*axes, (source.dtype.itemsize // width, width, width)] if axis[0] > 1]
-    to, origin = pointer_to(name, target, writable=True), pointer_to(name, source, writable=False)
+    to, origin = _pointer_to(name, target, writable=True), _pointer_to(name, source, writable=False)
     numbers = [target.address - to.address, source.address - origin.address, *(n for axis in axes[::-1] for n in axis)]
     step = Step("copy", (-(-math.prod(axis[0] for axis in axes) // _THREADS), 1, 1), (_THREADS, 1, 1), 0, ())
-    arguments = [to, origin, *(number.to_bytes(8, "little", signed=True) for number in numbers)]
-    device.launch(copy_code(len(axes), width), step, arguments)  # type: ignore[arg-type]
+    arguments: list[Pointer | bytes] = [to, origin, *(number.to_bytes(8, "little", signed=True) for number in numbers)]
+    device.launch(copy_code(len(axes), width), step, arguments)

@@ -8,9 +8,11 @@ import math
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.errors import ArgumentError, TargetError, TilewrightError
 from tilewright.runtime.arrays import Exported, device_name, is_immutable, lend, plain_tensor
@@ -21,6 +23,23 @@ from tilewright.runtime.gpu.plans import Step
 _DEFAULT_STREAM = 0
 _DLPACK_DEFAULT_STREAM = 1
 _SHARED_WITHOUT_ASKING = 48 << 10
+_DLPACK_CUDA = 2
+_FLUSH_CACHES, _FLUSH_TURNS = 4, 8
+
+
+@dataclass(frozen=True)
+class Resident:
+    """An array that `CudaDevice.upload` made. Kernels take it on the default stream."""
+
+    array: DeviceArray
+    ordinal: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self.ordinal
 
 
 def cuda_ordinal(value: Any) -> int | None:
@@ -32,7 +51,7 @@ def cuda_ordinal(value: Any) -> int | None:
     return int(ordinal) if device_name(int(kind)) == "cuda" else None
 
 
-def common_ordinal(arrays: Mapping[str, Any]) -> int:
+def common_ordinal(arrays: Mapping[str, Any], default: int = 0) -> int:
     """The one CUDA device that holds all the arrays."""
     first: tuple[str, int] | None = None
     for name, value in arrays.items():
@@ -44,7 +63,7 @@ def common_ordinal(arrays: Mapping[str, Any]) -> int:
                 f"parameters `{first[0]}` and `{name}`: expected arrays on one device, "
                 f"got cuda:{first[1]} and cuda:{ordinal}"
             )
-    return first[1] if first else 0
+    return first[1] if first else default
 
 
 def _not_on_a_gpu(name: str, value: Any) -> ArgumentError:
@@ -59,7 +78,7 @@ def _not_on_a_gpu(name: str, value: Any) -> ArgumentError:
 
 
 def library_of(value: Any) -> str | None:
-    """ "torch" or "cupy", which have a current stream, if the array is theirs."""
+    """The name of PyTorch or CuPy, which have a current stream, if the array is theirs."""
     for library, kind in (("torch", "Tensor"), ("cupy", "ndarray")):
         if (module := sys.modules.get(library)) and isinstance(value, getattr(module, kind)):
             return library
@@ -81,16 +100,17 @@ class CudaDevice:
     An array of another library could be freed or read on that library's own stream, so with one, leaving waits.
     """
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
-        self.ordinal = common_ordinal(arrays)
-        libraries = set(map(library_of, arrays.values()))
+    def __init__(self, arrays: Mapping[str, Any], ordinal: int = 0) -> None:
+        self.ordinal = common_ordinal(arrays, ordinal)
+        libraries = {"ours" if type(value) is Resident else library_of(value) for value in arrays.values()}
         library = next((name for name in ("torch", "cupy") if name in libraries), None)
-        self._waits = library is None or len(libraries) > 1
+        self._waits = None in libraries or len(libraries) > 1
         self._driver = driver()
         self._call = self._driver.call
         self.stream = _current_stream(library, self.ordinal)
         self._allocated: list[Any] = []
         self._lent: list[Exported] = []
+        self._flush: Pointer | None = None
 
     def __enter__(self) -> None:
         self._call("cuCtxPushCurrent", self._driver.context(self.ordinal))
@@ -105,9 +125,12 @@ class CudaDevice:
                     self._call("cuStreamSynchronize", self.stream)
             finally:
                 self._lent.clear()
+                self._flush = None
                 self._call("cuCtxPopCurrent")
 
     def view(self, name: str, value: Any, *, is_output: bool) -> DeviceArray:
+        if type(value) is Resident:
+            return value.array
         value = plain_tensor(name, value, is_output=is_output)
         try:
             if library_of(value) == "torch":  # Already on this stream, so it needs none of `__dlpack__`'s events.
@@ -170,12 +193,35 @@ class CudaDevice:
         self._call("cuStreamSynchronize", self.stream)
         return result.raw
 
+    def upload(self, array: NDArray[Any]) -> Resident:
+        """A dense copy on the device, which lasts until the device is left."""
+        dense = np.array(array, order="C")
+        address = self.allocate("an upload", dense.nbytes).address
+        if dense.nbytes:
+            self._call("cuMemcpyHtoDAsync", address, dense.ctypes.data, dense.nbytes, self.stream)
+            self._call("cuStreamSynchronize", self.stream)
+        return Resident(DeviceArray(address, dense.dtype, dense.shape, dense.strides, True), self.ordinal)
+
+    def download(self, value: Any) -> NDArray[Any]:
+        array = self.view("a download", value, is_output=False)
+        low, high = array.extent()
+        if low == high:
+            return np.empty(array.shape, array.dtype)
+        memory = self.read(Pointer(array.address + low, high - low, "a download"))
+        return np.ndarray(array.shape, array.dtype, memory, -low, array.strides).copy()
+
     def time(self, work: Callable[[], object]) -> float:
+        """First the device clears its L2 cache, for long enough that the host's part of a launch is not timed."""
+        if self._flush is None:
+            size = _FLUSH_CACHES * self._driver.attribute(self.ordinal, "L2_CACHE_SIZE")
+            self._flush = self.allocate("the cache flush", size)
         with contextlib.ExitStack() as cleanup:
             events = []
             for _ in range(2):
                 events.append(self._call("cuEventCreate", 0))
                 cleanup.callback(self._call, "cuEventDestroy", events[-1])
+            for _ in range(_FLUSH_TURNS):
+                self._call("cuMemsetD8Async", self._flush.address, 0, self._flush.size, self.stream)
             self._call("cuEventRecord", events[0], self.stream)
             work()
             self._call("cuEventRecord", events[1], self.stream)

@@ -51,19 +51,22 @@ class _Call:
 
 
 def _layout(buffer: Buffer, array: DeviceArray, known: dict[Var, Any]) -> _Layout:
+    """Symbolic strides take the array's own values, if it can be used in place with those."""
     width = array.dtype.itemsize
-    for declared, step in zip(buffer.strides or (), array.strides, strict=False):
-        if isinstance(declared, Var) and all(each >= 0 and not each % width for each in array.strides):
-            known.setdefault(declared, step // width)
-    steps, room = declared_strides(buffer, array.shape, known)
-    strides = tuple(step * width for step in steps)
-    axes = [axis for axis in zip(strides, array.strides, array.shape, strict=True) if axis[2] > 1]
-    fits = not array.size or all(wanted == given for wanted, given, _ in axes)
+    given = [step // width for step in array.strides]
+    pairs = zip(buffer.strides or (), given, strict=False)
+    own = {declared: max(step, 0) for declared, step in pairs if isinstance(declared, Var)}
+    for values in (own | known, dict(known)):
+        steps, room = declared_strides(buffer, array.shape, values)
+        strides = tuple(step * width for step in steps)
+        axes = [axis for axis in zip(strides, array.strides, array.shape, strict=True) if axis[2] > 1]
+        if fits := not array.size or all(wanted == found for wanted, found, _ in axes):
+            break
+    known.update(values)
     reach = 0
     for wanted, _, size in () if fits else sorted(axes):
         if wanted <= reach:  # A copy in that layout would put two elements in one place.
-            given = tuple(step // width for step in array.strides)
-            raise ArgumentError(f"parameter `{buffer.name}`: expected strides {tuple(steps)}, got {given}")
+            raise ArgumentError(f"parameter `{buffer.name}`: expected strides {tuple(steps)}, got {tuple(given)}")
         reach += (size - 1) * wanted
     return _Layout(strides, room * width if array.size else 0, fits, *array.extent())
 
@@ -182,7 +185,7 @@ class GpuLauncher:
             if buffer in to_copy:
                 address = device.allocate(buffer.name, layout.size).address
                 copies[buffer] = replace(array, address=address, strides=layout.strides)
-                _copy_distinct(device, buffer.name, copies[buffer], array)
+                copy(device, buffer.name, copies[buffer], array)
             pointers[buffer] = Pointer(copies.get(buffer, array).address, layout.size, buffer.name, buffer in outputs)
         for number, (name, size) in enumerate(call.plan.scratch):
             pointers[Scratch(number)] = device.allocate(name, size)
@@ -197,9 +200,3 @@ class GpuLauncher:
             raise out_of_bounds(name, axis, failure[1], failure[2], span)
         for buffer in copies.keys() & outputs:
             copy(device, buffer.name, arrays[buffer], copies[buffer])
-
-
-def _copy_distinct(device: Device, name: str, target: DeviceArray, source: DeviceArray) -> None:
-    """An axis that the target broadcasts is copied once."""
-    shape = tuple(size if step else min(size, 1) for size, step in zip(target.shape, target.strides, strict=True))
-    copy(device, name, replace(target, shape=shape), replace(source, shape=shape))

@@ -1,0 +1,33 @@
+"""A pytest plugin, for `make test-gpu`: each launch that a test gives the emulator is repeated on the GPU.
+
+The emulator still finds faults and counts accesses, but the results that the tests check are the hardware's.
+"""
+
+import pytest
+
+from tilewright.runtime.gpu.bindings import why_no_gpu
+from tilewright.runtime.gpu.cuda import CudaDevice
+from tilewright.runtime.gpu.device import Pointer
+from tilewright.runtime.gpu.emulated import EmulatedDevice, host_bytes
+
+_EMULATE = EmulatedDevice.launch
+
+
+def launch_on_both(emulated, code, step, arguments):
+    before = {each: host_bytes(each).copy() for each in arguments if isinstance(each, Pointer)}
+    _EMULATE(emulated, code, step, arguments)
+    device = CudaDevice({})
+    with device:
+        resident = {pointer: device.upload(data) for pointer, data in before.items()}
+        moved = {pointer: pointer._replace(address=each.array.address) for pointer, each in resident.items()}
+        device.launch(code, step, [moved.get(each, each) for each in arguments])
+        for pointer, each in resident.items():
+            if pointer.writable:
+                host_bytes(pointer)[:] = device.download(each)
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu(monkeypatch):
+    if reason := why_no_gpu():
+        pytest.skip(f"needs a GPU: {reason}")
+    monkeypatch.setattr(EmulatedDevice, "launch", launch_on_both)
