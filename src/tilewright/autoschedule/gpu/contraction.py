@@ -165,6 +165,12 @@ def _on_tensor_cores(
     sch.bind(across, THREAD_AXES[1])
 
 
+def _read_as_vector(planner: GpuPlanner, name: str, buffer: str, loop: LoopHandle) -> None:
+    run = planner.sch.cache_read(name, buffer, "local").name
+    planner.sch.compute_at(run, loop)
+    planner.sch.vectorize(planner.own_loops(run)[-1])
+
+
 def _in_registers(
     planner: GpuPlanner, product: Product, tiling: Tiling, tile: Sequence[LoopHandle], operands: Sequence[_Operand]
 ) -> None:
@@ -174,9 +180,7 @@ def _in_registers(
     )
     sch.reorder(down, across, tile[2], rows, i, columns, j)
     for operand in (each for each in operands if each.side is product.rows and lengths[0][-1] > 1):
-        run = sch.cache_read(product.name, operand.block, "local").name
-        sch.compute_at(run, rows)
-        sch.vectorize(planner.own_loops(run)[-1])
+        planner.attempt(_read_as_vector, planner, product.name, operand.block, rows)
     for loop in (tile[2], rows, i, columns):
         sch.unroll(loop)
     sch.vectorize(j)
