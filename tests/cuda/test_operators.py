@@ -11,7 +11,9 @@ from emulator.assembler import assemble_without_spills
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.emulator import KernelFault
 from tilewright.runtime.gpu.bindings import why_no_gpu
+from tilewright.runtime.gpu.device import Code
 
 BF16 = ml_dtypes.bfloat16
 rng = np.random.default_rng(0)
@@ -144,6 +146,16 @@ def test_attention(kernels, dtype, dim, value_dim, causal, masked):
         want = softmax(np.where(visible, q @ k.repeat(2, 1).swapaxes(2, 3) * dim**-0.5, -np.inf)) @ v.repeat(2, 1)
         close(ops.attention(*given, causal=causal, mask=mask if masked else None), want, dtype, roundings=3)
     assert ("mma.sync" in kernels[0].source("asm")) == (dtype != np.float32)
+
+
+def test_a_product_without_its_barriers_is_caught(monkeypatch):
+    a, b = normal(128, 512, dtype=BF16), normal(512, 128, dtype=BF16)
+    with ops.emulate() as ran:
+        ops.matmul(a, b)
+        code = ran[0].launcher._code
+        monkeypatch.setattr(ran[0].launcher, "_code", Code(re.sub(r"bar\.sync\s+0;", "", code.ptx), code.spans))
+        with pytest.raises(KernelFault, match=r"(?s)race.*total\[vi, vj\] \+="):
+            ops.matmul(a, b)
 
 
 def test_emulation_ends_with_its_block():

@@ -48,8 +48,6 @@ def _suit_the_real_bindings(name, arguments):
 
 
 class MockDriver:
-    CUresult, CUdevice_attribute, CUfunction_attribute = Status, real.CUdevice_attribute, real.CUfunction_attribute
-
     def __init__(self):
         self.calls, self.failures, self.contexts, self.launches = [], {}, [], []
         self.devices, self.milliseconds = 2, 0.0
@@ -58,6 +56,8 @@ class MockDriver:
         self._handles = itertools.count(1)
 
     def __getattr__(self, name):
+        if name.startswith(("CU", "cuuint")):
+            return getattr(real, name)
         function = object.__getattribute__(self, f"_{name}")
 
         def call(*arguments):
@@ -124,7 +124,15 @@ class MockDriver:
     def _cuCtxPopCurrent(self):
         return real.CUcontext(100 + self.contexts.pop())
 
-    def _cuMemAllocAsync(self, size, stream):
+    def _cuMemPoolCreate(self, properties):
+        assert (properties.allocType, properties.location.type, properties.location.id) == (1, 1, self.contexts[-1])
+        return self._new(real.CUmemoryPool)
+
+    def _cuMemPoolSetAttribute(self, pool, attribute, value):
+        self._object(pool)[attribute] = value
+
+    def _cuMemAllocFromPoolAsync(self, size, pool, stream):
+        self._object(pool)
         self.place(memory := np.full(size, 0xFF, np.uint8), self.contexts[-1])
         self.allocated.add(memory.ctypes.data)
         return real.CUdeviceptr(memory.ctypes.data)

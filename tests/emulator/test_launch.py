@@ -119,8 +119,8 @@ def on_gpu(driver, array):
     class Tensor(torch.Tensor):
         is_cuda = True
 
-        def __dlpack_device__(self):
-            return 2, 0
+        def get_device(self):
+            return 0
 
         def new_empty(self, shape, dtype):
             return on_gpu(driver, torch.empty(shape, dtype=dtype).numpy())
@@ -259,7 +259,7 @@ def test_every_return_code_is_checked(driver):
             with pytest.raises(tw.TargetError if name == "cuInit" else DeviceError, match="CUDA_ERROR_UNKNOWN"):
                 gather_on(failing, [0] * 8)
         assert not failing.contexts or name == "cuCtxPopCurrent"
-    driver.failures["cuMemAllocAsync"] = Status.CUDA_ERROR_OUT_OF_MEMORY
+    driver.failures["cuMemAllocFromPoolAsync"] = Status.CUDA_ERROR_OUT_OF_MEMORY
     with pytest.raises(tw.ScratchError):
         gather_on(driver, [0] * 8)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright import script as T
 from tilewright.driver.kernel import Kernel
-from tilewright.hardware.gpu import GpuTarget
+from tilewright.hardware.gpu import VECTOR_BYTES, GpuTarget
 from tilewright.ir import dtypes
 from tilewright.ops.attention_kernels import Attention
 from tilewright.ops.formulas import decay
@@ -36,7 +36,7 @@ def attention({parameters}):
 _COPY = """
 for w in T.thread_binding(warps, "threadIdx.y"):
     for l in T.thread_binding(32, "threadIdx.x"):
-        for turn in T.unroll(T.ceildiv({rows} * {columns} // {run}, warps * 32)):
+        for turn in {loop}(T.ceildiv({rows} * {columns} // {run}, warps * 32)):
             for e in T.vectorized({run}):
                 piece = (turn * warps + w) * 32 + l
                 i, d = piece // ({columns} // {run}), piece % ({columns} // {run}) * {run} + e
@@ -227,15 +227,26 @@ _PLAIN = """
 
 def _copy(indent: int, to: str, source: str, rows: str, columns: str, column: str, run: int) -> str:
     head, row = ("h", "start") if source == "q" else ("h // group", "step * bk")
-    text = _COPY.format(to=to, source=source, head=head, row=row, rows=rows, columns=columns, column=column, run=run)
+    # Unrolled, a copy by single elements would keep too many addresses in registers.
+    loop = "T.unroll" if run > 1 else "range"
+    text = _COPY.format(
+        to=to, source=source, head=head, row=row, rows=rows, columns=columns, column=column, run=run, loop=loop
+    )
     return textwrap.indent(text, " " * indent)
+
+
+def _runs(attention: Attention) -> list[int]:
+    """How many elements of a key, and of a value, move in one access."""
+    return [
+        math.gcd(size, VECTOR_BYTES // dtypes.BYTES[attention.dtype]) for size in (attention.dim, attention.value_dim)
+    ]
 
 
 def _on_tensor_cores(attention: Attention) -> tuple[str, dict[str, Any]]:
     """The wider the queries that a warp keeps in registers, the fewer keys and columns it takes at a time."""
     depth = up(attention.dim, 16)
     slices = tiles(attention.value_dim, 128 if depth <= 128 else 64)
-    runs = [math.gcd(size, 8) for size in (attention.dim, attention.value_dim)]
+    runs = _runs(attention)
     text = _TENSOR_CORES.format(
         copy_queries=_copy(8, "near_queries[i, d]", "q", "bq", "depth", "0", runs[0]),
         copy_keys=_copy(12, "near_keys[i, d]", "k", "bk", "depth", "0", runs[0]),
@@ -253,11 +264,12 @@ def _on_tensor_cores(attention: Attention) -> tuple[str, dict[str, Any]]:
 
 
 def _plain(attention: Attention) -> tuple[str, dict[str, Any]]:
-    each = 4 if attention.dtype == "float64" else 8
+    each = 4 if attention.dtype == "float64" or attention.value_dim > 64 else 8
+    runs = _runs(attention)
     text = _PLAIN.format(
-        copy_queries=_copy(16, "near_queries[i, d]", "q", "bq", "depth", "part * depth", 1),
+        copy_queries=_copy(16, "near_queries[i, d]", "q", "bq", "depth", "part * depth", runs[0]),
         copy_keys=_copy(16, "near_keys[i, d ^ i]", "k", "bk", "depth", "part * depth", 1),
-        copy_values=_copy(12, "near_values[i, d]", "v", "bk", "bv", "left", 1),
+        copy_values=_copy(12, "near_values[i, d]", "v", "bk", "bv", "left", runs[1]),
     )
     return text, {
         "depth": 32,

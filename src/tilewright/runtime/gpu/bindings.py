@@ -10,6 +10,7 @@ from tilewright.errors import ScratchError, TargetError
 from tilewright.runtime.gpu.device import DeviceError
 
 EMULATOR_HINT = 'Without a GPU, target="cuda-emulator" runs the same PTX on NumPy arrays.'
+_KEPT_BYTES = 256 << 20
 
 
 class Driver:
@@ -18,6 +19,7 @@ class Driver:
     def __init__(self, api: Any) -> None:
         self.api = api
         self._contexts: dict[int, Any] = {}
+        self._pools: dict[int, Any] = {}
         try:
             status = api.cuInit(0)[0]
         except (RuntimeError, OSError) as error:
@@ -50,6 +52,19 @@ class Driver:
         if ordinal not in self._contexts:
             self._contexts[ordinal] = self.call("cuDevicePrimaryCtxRetain", self._device(ordinal))
         return self._contexts[ordinal]
+
+    def pool(self, ordinal: int) -> Any:
+        """Where scratch memory comes from. Unlike the default pool, it keeps some freed memory for the next call."""
+        if ordinal not in self._pools:
+            api, properties = self.api, self.api.CUmemPoolProps()
+            properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+            properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            properties.location.id = ordinal
+            pool = self.call("cuMemPoolCreate", properties)
+            threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            self.call("cuMemPoolSetAttribute", pool, threshold, api.cuuint64_t(_KEPT_BYTES))
+            self._pools[ordinal] = pool
+        return self._pools[ordinal]
 
     def attribute(self, ordinal: int, name: str) -> int:
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

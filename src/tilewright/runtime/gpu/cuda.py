@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import ArgumentError, TargetError, TilewrightError
+from tilewright.ir import dtypes
 from tilewright.runtime.arrays import Exported, device_name, is_immutable, lend, plain_tensor
 from tilewright.runtime.gpu.bindings import EMULATOR_HINT, driver
 from tilewright.runtime.gpu.device import Code, DeviceArray, Pointer
@@ -44,6 +45,8 @@ class Resident:
 
 def cuda_ordinal(value: Any) -> int | None:
     """The CUDA device that holds an array, if one does."""
+    if library_of(value) == "torch":
+        return int(value.get_device()) if value.is_cuda else None
     try:
         kind, ordinal = value.__dlpack_device__()
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
@@ -94,6 +97,16 @@ def _current_stream(library: str | None, ordinal: int) -> int:
     return _DEFAULT_STREAM
 
 
+def _tensor(name: str, tensor: Any) -> DeviceArray:
+    """A tensor is already on the stream in use, and describes itself in a fraction of DLPack's time."""
+    if (dtype := dtypes.NUMPY.get(str(tensor.dtype).removeprefix("torch."))) is None:
+        raise ArgumentError(f"parameter `{name}`: got an array whose element type kernels do not have")
+    if not (address := tensor.data_ptr()) and tensor.numel():
+        raise ArgumentError(f"parameter `{name}`: expected an array with memory behind it, got one without")
+    strides = tuple([step * dtype.itemsize for step in tensor.stride()])
+    return DeviceArray(address, dtype, tuple(tensor.shape), strides, True, tensor)
+
+
 class CudaDevice:
     """The stream is PyTorch's current one if any array is a tensor, else CuPy's, else the default stream.
 
@@ -133,11 +146,10 @@ class CudaDevice:
             return value.array
         value = plain_tensor(name, value, is_output=is_output)
         try:
-            if library_of(value) == "torch":  # Already on this stream, so it needs none of `__dlpack__`'s events.
-                capsule = sys.modules["torch"].utils.dlpack.to_dlpack(value)
-            else:
-                capsule = lend(value, stream=self.stream or _DLPACK_DEFAULT_STREAM)
-        except (BufferError, RuntimeError, ValueError) as error:
+            if library_of(value) == "torch":
+                return _tensor(name, value)
+            capsule = lend(value, stream=self.stream or _DLPACK_DEFAULT_STREAM)
+        except (BufferError, RuntimeError) as error:
             raise ArgumentError(f"parameter `{name}`: expected a dense array, but {error}") from None
         self._lent.append(exported := Exported(capsule, name))
         layout, width = exported.__array_interface__, exported.dtype.itemsize
@@ -146,7 +158,8 @@ class CudaDevice:
         return DeviceArray(address, exported.dtype, shape, strides, not (read_only or is_immutable(value)))
 
     def allocate(self, name: str, size: int, *, zeroed: bool = False) -> Pointer:
-        self._allocated.append(memory := self._call("cuMemAllocAsync", min(max(size, 1), sys.maxsize), self.stream))
+        pool, asked = self._driver.pool(self.ordinal), min(max(size, 1), sys.maxsize)
+        self._allocated.append(memory := self._call("cuMemAllocFromPoolAsync", asked, pool, self.stream))
         if zeroed:
             self._call("cuMemsetD8Async", memory, 0, size, self.stream)
         return Pointer(int(memory), size, name)
