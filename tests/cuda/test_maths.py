@@ -40,3 +40,12 @@ def test_within_four_ulp_and_right_in_the_special_cases(dtype, decades):
             np.testing.assert_array_equal(got[~finite], rounded[~finite], err_msg=name)
             assert (np.signbit(got) == np.signbit(rounded))[finite].all(), name
             assert (abs(got - want)[finite] <= 4 * np.spacing(abs(rounded[finite]))).all(), name
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_a_shift_reads_the_whole_of_its_count(dtype):
+    text = "def func(A: T.Buffer((5,), t), B: T.Buffer((2, 5), t)):\n for i in range(5):\n"
+    func = T.parse(f"{text}  B[0, i] = 6 << A[i]\n  B[1, i] = 6 >> A[i]", {"t": dtype})
+    out = np.ones((2, 5), dtype)
+    built(func, tw.jit)(np.array([0, 1, 64, 2**32, 2**62 + 1], dtype), out)
+    assert out.tolist() == [[6, 12, 0, 0, 0], [6, 3, 0, 0, 0]]

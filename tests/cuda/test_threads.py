@@ -197,6 +197,18 @@ def test_the_host_runs_conditions_and_loops_around_launches():
     assert kernel.source("asm").count(".entry") == 2
 
 
+def test_a_grid_that_depends_on_data_runs_in_one_block():
+    @T.prim_func
+    def func(A: T.Buffer((4,), "int32"), B: T.Buffer((2, 8), "int32")):
+        count = T.abs(A[0]) % 4 + 1
+        for i in T.thread_binding(2, "blockIdx.y"):
+            for j in T.thread_binding(count, "blockIdx.x"):
+                B[i, j] = i + j
+
+    kernel = built(func)
+    assert agrees(kernel, func) and "runs in one block" in kernel.explain()
+
+
 def test_an_index_out_of_bounds_raises_and_writes_nothing_outside():
     @T.prim_func
     def gather(A: T.Buffer((10,), "float32"), Where: T.Buffer((64,), "int32"), B: T.Buffer((64,), "float32")):
@@ -217,7 +229,7 @@ REFUSED = {
     "cannot be blockIdx.x: its iterations all update": 'for b in T.thread_binding(4, "blockIdx.x"):\n A[0] += 1.0',
     "cannot be threadIdx.x: its iterations all update": f"for t {_X}\n A[t // 2] += 1.0",
     "has at most 1024 threads": 'for t in T.thread_binding(2048, "threadIdx.x"):\n A[t] = 0.0',
-    "2,048 threads is past the limit": f'for y in T.thread_binding(32, "threadIdx.y"):\n for t {_X}\n  A[y * 64 + t] = 0.0',
+    "2,048 threads is past": f'for y in T.thread_binding(32, "threadIdx.y"):\n for t {_X}\n  A[y * 64 + t] = 0.0',
     "needs 120,064 bytes of shared memory": (
         f'S = T.alloc_buffer((30000,), scope="shared")\nfor i in range(30000):\n S[i] = 1.0\nfor t {_X}\n A[t] = S[t]'
     ),

@@ -49,7 +49,7 @@ class GpuRecipe:
     def module(self) -> tuple[str, dict[Var, Entry]]:
         return emit_kernels(self.outcome[1].func, self.gpu, symbol_of(self.func))
 
-    def _compiled(self) -> tuple[GpuLowered, dict[str, Any], bytes]:
+    def compiled(self) -> tuple[GpuLowered, dict[str, Any], bytes]:
         (_, lowered, lines), (text, entries) = self.outcome, self.module()
         for number, entry in enumerate(entries.values()):
             grid = " × ".join(str(size) for size in entry.grid if str(size) != "1") or "1"
@@ -63,7 +63,7 @@ class GpuRecipe:
         return lowered, description, native.assembly(text, self.gpu).encode()
 
     def kernel(self) -> GpuKernel:
-        artifact, description = cached(self.func, self.gpu, self.stored, self.automatic, self._compiled)
+        artifact, description = cached(self.func, self.gpu, self.stored, self.automatic, self.compiled)
         return GpuKernel(self, artifact, description["host"])
 
 

@@ -109,7 +109,8 @@ def cpu_target(target: str | CpuTarget = "cpu") -> CpuTarget:
         return target
     kind, _, name = str(target).replace(" -mcpu=", ":").partition(":")
     if kind not in ("cpu", "llvm"):
-        raise TargetError(f'unknown target {target!r}; expected "cpu" or "cpu:<LLVM cpu name>"')
+        problem = f"{target!r} is not a CPU" if kind.startswith("cuda") else f"unknown target {target!r}"
+        raise TargetError(f'{problem}; expected "cpu" or "cpu:<LLVM cpu name>"')
     host = host_cpu()
     if name in ("", "native"):
         return host

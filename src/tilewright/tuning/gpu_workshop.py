@@ -88,7 +88,7 @@ class GpuWorkshop(Workshop):
         ordinal: int,
     ) -> None:
         def compiled(scheduled: PrimFunc, explanation: str) -> Artifact:
-            lowered, description, code = GpuRecipe(scheduled, gpu)._compiled()
+            lowered, description, code = GpuRecipe(scheduled, gpu).compiled()
             checks = tuple((check.buffer, check.axis, check.span) for check in lowered.checks)
             return _GpuArtifact(code, checks, explanation, description["host"])
 

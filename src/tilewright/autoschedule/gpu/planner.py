@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.analysis.threads import BLOCK_AXES
+from tilewright.analysis.threads import BLOCK_AXES, is_shared
 from tilewright.autoschedule.planner import Planner, listed
 from tilewright.hardware import GpuTarget
 from tilewright.hardware.gpu import VECTOR_BYTES
 from tilewright.ir import dtypes
-from tilewright.ir.cursor import find_loop, loops
+from tilewright.ir.cursor import blocks, find_loop, loops
 from tilewright.ir.expr import Buffer, static
 from tilewright.ir.stmt import Block, For, walk
 from tilewright.schedule.trace import LoopHandle
@@ -31,6 +31,9 @@ class GpuPlanner(Planner):
         for var in [loop.stmt.var for loop in loops(self.sch.func) if loop.stmt.kind in ("parallel", "vectorized")]:
             if (loop := find_loop(self.sch.func, var)).stmt.keys.isdisjoint(self.done):
                 self.attempt(lambda each: self.sch.serialize(self.handle(each)), loop)
+        for block in [each.stmt for each in blocks(self.sch.func) if each.stmt.name not in self.done]:
+            for number in (n for n, buffer in enumerate(block.writes) if is_shared(buffer)):
+                self.attempt(self.sch.set_scope, block.name, number, "global")
 
     def count(self, loop: LoopHandle) -> int | None:
         return static(self.loop(loop).stmt.extent)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from tilewright.codegen.arithmetic import Arithmetic
-from tilewright.codegen.builder import Value
+from tilewright.codegen.builder import Value, constant
 from tilewright.codegen.cuda import maths
+from tilewright.codegen.cuda.instructions import opaque
+from tilewright.ir import dtypes
 
 
 class GpuArithmetic(Arithmetic):
     def binary(self, op: str, a: Value, b: Value, dtype: str) -> Value:
+        if op in ("shl", "shr") and dtypes.BITS[dtype] == 64 and b.text.startswith("%"):
+            # LLVM turns a guarded shift into PTX's own, which reads only the low 32 bits of the count.
+            b = self.code.convert("zext", opaque(self.code, self.code.intrinsic("umin", b, constant(64, dtype))), dtype)
         return self._rounded(maths.power(self.code, a, b), dtype) if op == "pow" else super().binary(op, a, b, dtype)
 
     def unary(self, op: str, a: Value, dtype: str) -> Value:

@@ -47,7 +47,7 @@ class _Fragment:
         return nest(headers, (move(self.buffer[ys], element),))
 
 
-def _row_address(match: WarpMatch, lane: Var, ranges: Ranges) -> tuple[str, Load]:
+def _row_address(launch: Launch, match: WarpMatch, lane: Var, ranges: Ranges) -> tuple[str, Load]:
     """Each lane names one 16-byte row of the four 8×8 matrices that `ldmatrix` reads."""
     (i, k), (source,) = match.loops, match.operands
     assert isinstance(source, Load)
@@ -55,8 +55,9 @@ def _row_address(match: WarpMatch, lane: Var, ranges: Ranges) -> tuple[str, Load
     forms: dict[str, tuple[Var, dict[Var, Expr]]] = {"ldmatrix": (k, {i: lane % 16, k: lane // 16 * width})}
     if width == 8:
         forms["ldmatrix_trans"] = (i, {i: lane // 8 % 2 * 8, k: lane // 16 * 8 + lane % 8})
+    on_chip = is_shared(source.buffer) and source.buffer in launch.cursor.stmt.keys
     for name, (along, start) in forms.items():
-        if is_shared(source.buffer) and alignment_conditions(source, along, width, ranges) == []:
+        if on_chip and alignment_conditions(source, along, width, ranges) == []:
             address = simplify(substitute(source, start), ranges)
             if isinstance(address, Load) and along not in variables((linear(source.indices[-1]) - linear(along)).expr):
                 return name, address
@@ -66,7 +67,7 @@ def _row_address(match: WarpMatch, lane: Var, ranges: Ranges) -> tuple[str, Load
     )
 
 
-def _expanded(match: WarpMatch, ranges: Ranges) -> For:
+def _expanded(launch: Launch, match: WarpMatch, ranges: Ranges) -> For:
     core, store, lane = match.core, match.store, Var("lane")
     ranges = {**ranges, lane: (0, WARP - 1)}
 
@@ -79,7 +80,7 @@ def _expanded(match: WarpMatch, ranges: Ranges) -> For:
 
     if len(match.operands) == 1:
         result, inputs = _Fragment(core.a, match.loops, store.target, lane), []
-        name, address = _row_address(match, lane, ranges)
+        name, address = _row_address(launch, match, lane, ranges)
         instruction = Instruction(name, result.registers, (address,), span=store.span)
     else:
         (i, j, k), (a, b) = match.loops, match.operands
@@ -110,7 +111,7 @@ def expand_warp_instructions(launch: Launch) -> PrimFunc:
                 "Bind the loops over warps to threadIdx.y or threadIdx.z.",
             )
         _require_distinct(loop.stmt, match, name)
-        func = loop.replace(_expanded(match, context_at(loop).ranges))
+        func = loop.replace(_expanded(launch, match, context_at(loop).ranges))
     return func
 
 

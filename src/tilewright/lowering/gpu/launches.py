@@ -22,7 +22,7 @@ from tilewright.ir.expr import ONE, Buffer, Var
 from tilewright.ir.rewrite import clone, map_body, nest
 from tilewright.ir.stmt import Alloc, Body, For, If, Let, PrimFunc, Stmt, loads, variables, walk
 
-REGISTER = "register"
+REGISTER = "tilewright.register"
 """The scope of a buffer of which each thread has its own copy."""
 _LAUNCH, _OUTER = "tilewright.launch", "tilewright.outer"
 
@@ -149,9 +149,9 @@ class _Divider:
             if not _grid_loops(body[position:]) or not (isinstance(stmt, Let) or _grid_loops((stmt,))):
                 pending.append(stmt)
                 continue
-            on_device = bool(loads(*stmt.exprs)) or any(
-                isinstance(let, Let) and let.var in variables(*stmt.exprs) for let in lets
-            )
+            grid = _grid_loops((stmt,)) if isinstance(stmt, For) and stmt.thread in BLOCK_AXES else []
+            needed = variables(*stmt.exprs, *(loop.extent for loop in grid))
+            on_device = bool(loads(*stmt.exprs)) or any(isinstance(let, Let) and let.var in needed for let in lets)
             if isinstance(stmt, Let) and stmt.loaded.isdisjoint(self.written):
                 if on_device:
                     lets = (*lets, stmt)

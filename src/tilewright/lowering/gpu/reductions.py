@@ -35,8 +35,8 @@ def combine_across_threads(launch: Launch, notes: list[str]) -> PrimFunc:
 def _still_shared(loop: Cursor[For]) -> Dependence | None:
     """A reduction whose init had to stay inside, as a test for the first step."""
     outliving = {buffer for buffer in loop.stmt.stored - loop.stmt.keys if buffer.scope != REGISTER}
-    updates = (access for access in accesses(loop, outliving) if access.update)
-    suspects = {access.buffer for access in updates if loop.stmt.var not in variables(*access.indices)}
+    writes = (access for access in accesses(loop, outliving) if access.is_write)
+    suspects = {access.buffer for access in writes if loop.stmt.var not in variables(*access.indices)}
     return carried(loop, lambda pair: pair.first.buffer not in suspects) if suspects else None
 
 
