@@ -78,6 +78,18 @@ def test_products_of_uneven_sizes_with_an_epilogue(m, n, k, dtype, ta, tb):
     assert kernel.report.bank_conflicts == 0 or dtype == "float64"
 
 
+@pytest.mark.parametrize(("dtype", "k"), [("int8", 48), ("float16", 35)])
+def test_an_operand_that_cp_async_cannot_read_is_packed_first(dtype, k):
+    kernel = built(linear(256, 21, k, dtype, tb=False), tw.jit)
+    assert kernel.source("asm").count(".entry") == 2 and multiplies(kernel, 256, 21, k, tb=False)
+
+
+def test_a_long_product_with_few_tiles_is_cut_along_its_reduction():
+    kernel = built(linear(16, 24, 2048, "float16"), tw.jit)
+    assert "reduced in 2 parts" in kernel.explain() and "mma.sync" in kernel.source("asm")
+    assert multiplies(kernel, 16, 24, 2048)
+
+
 def test_a_product_of_symbolic_sizes():
     kernel = built(linear("m", "n", "k", "float16"), tw.jit)
     assert all(multiplies(kernel, *sizes) for sizes in ((70, 24, 200), (3, 17, 33), (65, 8, 0), (0, 8, 8)))

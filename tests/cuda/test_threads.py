@@ -155,6 +155,20 @@ def test_cooperative_copies_under_bound_loops(stages):
     verify_trace_roundtrip(sch, product)
 
 
+def test_a_cooperative_copy_written_as_tvm_prints_it():
+    @T.prim_func
+    def func(A: T.Buffer((4, 32), "float32"), B: T.Buffer((4, 32), "float32")):
+        S = T.alloc_buffer((4, 32), "float32", scope="shared")
+        for b in T.thread_binding(4, "blockIdx.x"):
+            for t in T.thread_binding(32, "threadIdx.x"):
+                for u in T.thread_binding(32, "threadIdx.x"):
+                    S[b, u] = A[b, u]
+                B[b, t] = S[b, 31 - t]
+
+    kernel = built(func)
+    assert agrees(kernel, func) and "128 bytes of shared memory" in kernel.explain()
+
+
 def test_a_distribution_puts_each_element_where_it_says():
     @T.prim_func
     def func(A: T.Buffer((16, 8), "int32")):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tilewright.analysis.accesses import Access, accesses
+from tilewright.analysis.allocation import place
 from tilewright.analysis.dependence import Dependence, carried
 from tilewright.analysis.safety import privatised
 from tilewright.ir.cursor import Cursor, find_loop
 from tilewright.ir.expr import Buffer, Var
-from tilewright.ir.stmt import Body, For, Instruction, Let, PrimFunc, Stmt, Store, loads, variables, walk
+from tilewright.ir.rewrite import redirect
+from tilewright.ir.stmt import Block, Body, For, If, Instruction, Let, PrimFunc, Stmt, Store, loads, variables, walk
 
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -37,11 +40,21 @@ def combined(loop: Cursor[For]) -> set[Buffer]:
     return {buffer for buffer, used in operators.items() if len(used) == 1 and None not in used}
 
 
+def _placed_inside(func: PrimFunc, buffer: Buffer) -> PrimFunc:
+    """Place a shared buffer as any other would be, inside the loops over threads if each iteration fills it."""
+    plain = replace(buffer, scope="local")
+    func = place(replace(func, body=redirect(func.body, buffer, plain)), plain)
+    return replace(func, body=redirect(func.body, plain, buffer))
+
+
 def kept_promise(func: PrimFunc, var: Var) -> tuple[PrimFunc, Dependence | None]:
-    """As `privatised`, except that the threads of a block may share a reduction."""
+    """As `privatised`, except that the threads of a block may share a reduction, or a buffer that all fill alike."""
     func, dependence = privatised(func, var)
     if dependence and (loop := find_loop(func, var)).stmt.thread in THREAD_AXES:
-        reduced = combined(loop)
+        varying = influenced(loop.stmt.body, [var], buffers=True)
+        for buffer in sorted(loop.stmt.stored - loop.stmt.keys - varying, key=lambda each: each.name):
+            func = _placed_inside(func, buffer) if is_shared(buffer) and buffer not in func.buffers else func
+        reduced = combined(loop := find_loop(func, var))
         dependence = carried(loop, lambda pair: pair.first.buffer in reduced)
     return func, dependence
 
@@ -52,6 +65,9 @@ def influenced(body: Body, seeds: Iterable[Var | Buffer], *, buffers: bool) -> s
 
     def visit(stmt: Stmt, steered: bool) -> None:
         depends = reads_any(stmt, found)
+        if isinstance(stmt, Block):
+            found.update(axis.var for axis in stmt.axes if not found.isdisjoint(variables(axis.value)))
+            depends = reads_any(If(stmt.predicate, ()), found)
         if depends and isinstance(stmt, For | Let):
             found.add(stmt.var)
         if buffers and (depends or steered) and isinstance(stmt, Store | Instruction):

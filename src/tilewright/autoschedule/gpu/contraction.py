@@ -16,7 +16,15 @@ from dataclasses import dataclass
 
 from tilewright.analysis.threads import THREAD_AXES
 from tilewright.autoschedule.gpu.planner import GpuPlanner
-from tilewright.autoschedule.gpu.tiling import SIDE, Product, Tiling, choose_tiling, is_contiguous, product_of
+from tilewright.autoschedule.gpu.tiling import (
+    SIDE,
+    Product,
+    Tiling,
+    choose_tiling,
+    is_contiguous,
+    product_of,
+    reduction_parts,
+)
 from tilewright.autoschedule.problem import fold_epilogue, loops_by_axis
 from tilewright.hardware.gpu import VECTOR_BYTES, WARP
 from tilewright.intrinsics.warp import TensorCore
@@ -33,6 +41,8 @@ from tilewright.schedule.staging import operands_of
 from tilewright.schedule.trace import LoopHandle
 
 _FEW_ROWS = 64
+# An operand is worth packing if it meets this many rows or columns of the other.
+_WORTH_PACKING = 256
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,21 @@ def specialize_rows(planner: GpuPlanner) -> None:
         planner.notes.append(f"variants for {size.name} <= {_FEW_ROWS} and the rest")
 
 
+def _reduce_in_parts(planner: GpuPlanner, name: str) -> None:
+    """The partial sums are a batch of products, and the block that adds them is left to the general rule."""
+    block = planner.block(name)
+    product = product_of(planner, block.stmt)
+    require(product and not plain_nest(block).loops and all(static(a.extent) for a in block.stmt.axes), "no product")
+    assert product
+    parts = reduction_parts(planner, product, product.sizes[product.depth])
+    require(parts > 1, "there are tiles enough")
+    outer, _ = planner.sch.split(loops_by_axis(planner, name)[product.depth], [parts, None])
+    planner.notes.append(f"`{name}`: reduced in {parts} parts, by `{planner.sch.rfactor(outer, 0).name}`")
+
+
 def schedule_contractions(planner: GpuPlanner) -> None:
+    for name in planner.open_blocks():
+        planner.attempt(_reduce_in_parts, planner, name)
     for name in planner.open_blocks():
         product = product_of(planner, planner.block(name).stmt) if planner.is_open(name) else None
         if product and not any(planner.attempt(_tile, planner, product, fuses) for fuses in (True, False)):
@@ -101,8 +125,14 @@ def _stage(planner: GpuPlanner, product: Product, tiling: Tiling) -> list[_Opera
         inputs = tuple(Var(f"i{n}") for n in range(len(element.indices)))
         order = [n for n in range(len(inputs)) if n not in (side, depth)] + [side, depth][:: 1 if depth_last else -1]
         sch.transform_layout(pack, ("write", 0), IndexMap(inputs, tuple(inputs[n] for n in order)), pad_value=0)
-        sch.set_scope(pack, 0, "shared")
         streams = not turned and (along_depth if depth_last else along_side)
+        reused = product.sizes[product.columns if sides[0] is product.rows else product.rows] >= _WORTH_PACKING
+        if core and reused and not (streams and _copy_width(store.value) * dtypes.BYTES[core.dtype] >= 4):
+            # cp.async cannot read this operand, so a launch of its own first packs it in aligned rows.
+            whole = VECTOR_BYTES // dtypes.BYTES[core.dtype]
+            operands.append(_Operand(sch.cache_read(name, pack, "shared").name, sides[0], depth_last, False, whole))
+            continue
+        sch.set_scope(pack, 0, "shared")
         # For ldmatrix, a thread gathers a whole row of a turned operand, since single bytes would meet in the banks.
         width = _copy_width(store.value) if streams else VECTOR_BYTES if turned and core else 1
         operands.append(_Operand(pack, sides[0], depth_last, turned, width))
@@ -117,6 +147,10 @@ def _copy_together(planner: GpuPlanner, operand: _Operand, threads: Sequence[int
     width = min(operand.width, planner.extent(own[1]), max(size // math.prod(threads), 4 if not operand.turned else 16))
     runs, lanes = sch.split(own[1], [None, width])
     order = [runs, own[0]] if operand.turned else [own[0], runs]
+    if operand.turned and not operand.depth_last:
+        # A warp takes 8 steps of 4 rows, which the padding spreads over all the banks.
+        order.insert(0, (pair := sch.split(order.pop(), [None, 8]))[0])
+        order.append(pair[1])
     sch.reorder(*order)
     steps, *bound = sch.split(sch.fuse(*order), [None, *reversed(threads)])
     for loop, axis in zip(reversed(bound), THREAD_AXES, strict=False):

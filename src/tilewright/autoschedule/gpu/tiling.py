@@ -17,7 +17,8 @@ from tilewright.schedule.common import require
 from tilewright.schedule.staging import operands_of
 
 # With fewer rows or columns than this, a product is bound by memory, and each output is best left to a warp.
-_THIN = 8
+_THIN = 4
+_LEAST_PART = 1024
 SIDE = 16
 """Without tensor cores, a block is this many threads square."""
 
@@ -96,6 +97,18 @@ def _default_tile(planner: GpuPlanner, product: Product, longest: int) -> tuple[
     return tile[0], tile[1]
 
 
+def reduction_parts(planner: GpuPlanner, product: Product, length: int) -> int:
+    """Into how many equal parts to cut a long reduction whose tiles are too few to fill the GPU."""
+    tile = _default_tile(planner, product, 128)
+    lengths = (product.sizes[product.rows], product.sizes[product.columns])
+    blocks = product.batch * math.prod(math.ceil(length / side) for length, side in zip(lengths, tile, strict=True))
+    allowed = [1 << n for n in range(8) if n == 0 or length % (_LEAST_PART << n) == 0]
+    default = max(parts for parts in allowed if parts == 1 or parts * blocks <= planner.gpu.multiprocessors)
+    parts = planner.knobs.choose(f"{product.name}.parts", default, allowed) if len(allowed) > 1 else 1
+    require(parts in allowed, f"{length} steps cannot be cut into {parts} parts")
+    return parts
+
+
 def choose_tiling(planner: GpuPlanner, product: Product) -> Tiling:
     name, core, choose = product.name, product.core, planner.knobs.choose
     wide = dtypes.BYTES[planner.block(name).stmt.writes[0].dtype] > 4 or (not core and product.width > 8)
@@ -105,7 +118,7 @@ def choose_tiling(planner: GpuPlanner, product: Product) -> Tiling:
     step = core.depth if core else 8
     # A small tile is bound by memory, and needs more bytes in flight.
     small = m + n <= 4 * SIDE
-    longest = (8 if small else 4) * step if core else step
+    longest = (8 if small else 4) * step if core else (4 if small and not wide else 1) * step
     k = choose(
         f"{name}.tile_k", power_of_two(product.sizes[product.depth], step, longest), [step << n for n in range(4)]
     )

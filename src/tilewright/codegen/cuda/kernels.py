@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.analysis.accesses import context_at
 from tilewright.analysis.intervals import interval, loop_range
+from tilewright.analysis.linear import simplify
 from tilewright.analysis.pipelines import MOST_STAGES
 from tilewright.analysis.strides import strides_of
 from tilewright.analysis.threads import BLOCK_AXES, is_shared
@@ -54,11 +55,11 @@ def _private_bytes(buffer: Buffer) -> int:
 def _grid_shape(launch: Launch, gpu: GpuTarget) -> tuple[tuple[Expr, ...], bool]:
     """The grid, and whether all its loops share the x axis, which is the only long one."""
     ranges = context_at(launch.cursor).ranges
-    extents = {loop.thread: maximum(loop.extent, 0) for loop in launch.grid}
+    extents = {loop.thread: simplify(maximum(loop.extent, 0), ranges) for loop in launch.grid}
     shape = tuple(extents.get(axis, ONE) for axis in BLOCK_AXES)
     if all(interval(size, ranges)[1] <= limit for size, limit in zip(shape[1:], gpu.grid_limits[1:], strict=True)):
         return shape, False
-    return (shape[0] * shape[1] * shape[2], ONE, ONE), True
+    return (simplify(shape[0] * shape[1] * shape[2], ranges), ONE, ONE), True
 
 
 def _entry(launch: Launch, name: str, gpu: GpuTarget) -> Entry:
