@@ -143,6 +143,19 @@ def test_the_general_rules(rule, symbolic):
     assert agrees(kernel, func, m=19, n=132) and (not symbolic or agrees(kernel, func, m=2, n=7))
 
 
+def test_nests_stay_apart_when_merging_would_leave_one_block():
+    @T.prim_func
+    def func(A: T.Buffer((2, 4096)), B: T.Buffer((1, 4096, 4096)), C: T.Buffer((4096, 2, 1))):
+        for b, i, j in T.grid(1, 2, 4096):
+            s = 0.0
+            for k in range(4096):
+                s += A[i, k] * B[b, j, k]
+            C[j, i, b] = s
+
+    grids = re.findall(r"launch \d: (.*) blocks", tw.jit(func, "cuda").explain())
+    assert grids and "1" not in grids
+
+
 def test_a_long_sum_is_shared_among_blocks():
     @T.prim_func
     def func(X: T.Buffer((70001,), "int32"), Y: T.Buffer((), "int32")):

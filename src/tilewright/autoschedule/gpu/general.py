@@ -22,6 +22,8 @@ _MOST_MERGED = 8
 _BLOCK = 256
 # With less work than this in a step of a serial loop, a launch would cost more than the step.
 _WORTH_A_LAUNCH = 1 << 16
+# A second launch costs about as much as this much work does in one block.
+_BLOCK_WORK = 1 << 20
 # A reduction is cut into parts of this many steps when its outputs are too few to fill the GPU.
 _PART = 8192
 
@@ -104,9 +106,10 @@ def _merge(planner: GpuPlanner, first: Cursor[For], second: Cursor[For]) -> None
     before = max(_points(planner, _chain(each)) for each in (first, second))
     name = _names(first.stmt)[0]
     merge_rows(planner, first, second)
-    after = _chain(planner.block(name).loops[0])
-    require(_points(planner, after) >= min(before / (_PART * 8), planner.gpu.multiprocessors), "too few rows")
-    require(_points(planner, after) >= before or _row_loops(planner, after[-1]), "the rows would be serial")
+    require(after := _chain(merged := planner.block(name).loops[0]), "the merged loop is not plain")
+    if (rows := _points(planner, after)) < before:
+        needed = min(planner.work(merged.stmt) / _BLOCK_WORK, planner.gpu.multiprocessors)
+        require(rows >= needed and _row_loops(planner, after[-1]), "too little would run at once")
 
 
 def _chain(top: Cursor[For]) -> list[Cursor[For]]:
@@ -161,7 +164,7 @@ def _schedule(planner: GpuPlanner, var: Var) -> str:
     chain = _chain(top)
     for rows in (chain, chain[:1]) if chain else ():
         shared = _row_loops(planner, rows[-1])
-        long = [each for each in shared if planner.size(each.stmt.extent) >= WARP]
+        long = [each for each in shared if planner.size(each.stmt.extent) >= min(WARP, 8 * _points(planner, rows))]
         crowded = _points(planner, rows) >= WARP * planner.gpu.multiprocessors
         streams = any(_streams(each, each.stmt.var) > 0 for each in long)
         across = _streams(rows[-1], rows[-1].stmt.var) > 0 and _points(planner, rows) >= _BLOCK

@@ -127,7 +127,8 @@ def choose_tiling(planner: GpuPlanner, product: Product) -> Tiling:
     while math.prod(warps) < 4 and max(m // warps[0], n // warps[1]) > SIDE:
         warps[n // warps[1] > m // warps[0]] *= 2
     if core:
-        warps = [choose(f"{name}.warps_{axis}", count, (1, 2, 4)) for axis, count in zip("mn", warps, strict=True)]
+        wanted = [choose(f"{name}.warps_{axis}", count, (1, 2, 4)) for axis, count in zip("mn", warps, strict=True)]
+        warps = [min(count, max(side // SIDE, 1)) for count, side in zip(wanted, (m, n), strict=True)]
     stages = choose(f"{name}.stages", 4 if small else 3, (1, 2, 3, 4, 5))
     fits = stages * (m + n) * k * product.width // 2 <= planner.gpu.shared_bytes * (1 if core else 0.5)
     require(fits, f"{stages} stages of {m}×{n}×{k} tiles do not fit in shared memory")

@@ -32,7 +32,8 @@ from tilewright.lowering.gpu.storage import SHARED_ALIGNMENT, shared_offsets
 from tilewright.runtime import abi
 
 _SHARED = "@shared_memory"
-_MODEST_REGISTERS = 128
+# A kernel that holds little, and stages no tiles in shared memory, is asked to keep to this many registers.
+_MODEST_REGISTERS, _MODEST_SHARED_BYTES = 128, 4096
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ class _Kernel(BodyEmitter):
         private = (stmt.buffer for stmt in walk(self.launch.body) if isinstance(stmt, Alloc))
         held = sum(_private_bytes(buffer) for buffer in private if buffer.scope == REGISTER) // 4
         fitting = gpu.registers // (_MODEST_REGISTERS * -(-self.launch.threads // WARP) * WARP)
-        return max(fitting, 1) if held <= _MODEST_REGISTERS // 2 else 1
+        modest = held <= _MODEST_REGISTERS // 2 and self.entry.shared_bytes <= _MODEST_SHARED_BYTES
+        return max(fitting, 1) if modest else 1
 
     def _special(self, register: str, limit: int) -> Value:
         name = f"llvm.nvvm.read.ptx.sreg.{register}"
