@@ -56,3 +56,16 @@ def test_it_stays_in_vector_registers(name):
     assembly = kernel(name, "float32", "cpu:haswell").source("asm")
     assert "%ymm" in assembly
     assert not [line for line in assembly.splitlines() if "call" in line and "tw" not in line]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gelu_is_within_four_ulp_of_its_argument(dtype):
+    array = f"T.Buffer(('n',), '{dtype}')"
+    text = f"def f(A: {array}, B: {array}):\n for i in range(A.shape[0]):\n  B[i] = T.gelu(A[i])"
+    x = np.r_[np.linspace(-12, 12, 4001), np.geomspace(1e-30, 1e30, 99), -np.geomspace(1e-30, 1e30, 99)].astype(dtype)
+    kernel, found = tw.jit(T.parse(text)), np.empty_like(x)
+    kernel(x, found)
+    expected = np.array([float(mpmath.mpf(float(value)) * mpmath.ncdf(max(min(float(value), 99), -99))) for value in x])
+    assert (np.abs(found - expected) <= 4 * np.spacing(np.abs(x))).all()
+    kernel(np.array([np.inf, -np.inf, np.nan, -50], dtype), found[:4])
+    np.testing.assert_array_equal(found[:4], [np.inf, 0, np.nan, 0])

@@ -23,7 +23,7 @@ from tilewright.schedule.trace import LoopHandle
 
 Pattern = Literal["fixed", "contiguous", "scattered"]
 ASSUMED_SIZE = 1024
-_COSTS = dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow"), 16) | dict.fromkeys(
+_COSTS = dict.fromkeys(("exp", "log", "tanh", "erf", "sigmoid", "gelu", "sin", "cos", "pow"), 16) | dict.fromkeys(
     ("div", "sqrt", "rsqrt"), 6
 )
 

@@ -61,10 +61,14 @@ def constants(values: Sequence[int], dtype: str) -> Value:
 
 
 class Builder:
-    """The body of one function. What it needs declared goes into `declarations`, which a module's functions share."""
+    """The body of one function. What it needs declared goes into `declarations`, which a module's functions share.
 
-    def __init__(self, declarations: dict[str, str]) -> None:
+    With `unaligned`, it may read elements at any address, as those of weights mapped from a file can be.
+    """
+
+    def __init__(self, declarations: dict[str, str], *, unaligned: bool = False) -> None:
         self.declarations = declarations
+        self._unaligned = unaligned
         self.label = "entry"
         self._allocas: list[str] = []
         self._lines: list[str] = []
@@ -125,8 +129,11 @@ class Builder:
         steps = constant(count, dtypes.INDEX) if isinstance(count, int) else count
         return self.emit(f"getelementptr {llvm_type(dtype)}, {pointer}, {steps}", "ptr", steps.lanes)
 
+    def read_alignment(self, dtype: str) -> int:
+        return 1 if self._unaligned else dtypes.BYTES.get(dtype, 8)
+
     def load(self, pointer: Value, dtype: str, lanes: int = 1) -> Value:
-        return self.emit(f"load {llvm_type(dtype, lanes)}, {pointer}, align {dtypes.BYTES.get(dtype, 8)}", dtype, lanes)
+        return self.emit(f"load {llvm_type(dtype, lanes)}, {pointer}, align {self.read_alignment(dtype)}", dtype, lanes)
 
     def store(self, pointer: Value, value: Value) -> None:
         self.do(f"store {value}, {pointer}, align {dtypes.BYTES.get(value.dtype, 8)}")

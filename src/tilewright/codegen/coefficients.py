@@ -5,11 +5,22 @@ LOG       (2 * atanh(s) / s - 2) / s**2       in s**2, for |s| <= 0.1716
 TANH      (tanh(x) / x - 1) / x**2            in x**2, for |x| <= 0.625
 ERF_NEAR  erf(x) / x - 1                      in x**2, for |x| <= 1
 ERF_FAR   log(erfc(x))                        in x - ERF_CENTRE, for 1 <= x <= ERF_END
+
+Two are minimax fits for float32, in which `gelu` weighs an error by its effect on the result:
+
+TAIL      log2(erfc(x / sqrt(2)) / 2)         for 0 <= x <= 7; it falls on, to -127 at TAIL_END
+EXP2      2**r                                for |r| <= 1 / 2
 """
 
 ERF_END = {"float32": 4.0, "float64": 6.0}
 ERF_CENTRE = {"float32": 1.0, "float64": 2.0}
+TAIL_END = 10.19
 # fmt: off
+TAIL = {
+    "float32": (-2.33493745e-06, 3.37376717e-05, -0.000161293121, -0.000191705321, 0.00712686751, -0.0525336148,
+                -0.459198281, -1.15110604, -1.0),
+}
+EXP2 = {"float32": (0.00132647461, 0.00967152039, 0.0555073377, 0.24022242, 0.693146978, 1.0)}
 EXP = {
     "float32": (0.00139262034, 0.00836319488, 0.0416665545, 0.166665769, 0.5),
     "float64": (2.0914707069612355e-09, 2.510524515390137e-08, 2.7557273594799413e-07, 2.755725533255441e-06,

@@ -99,7 +99,7 @@ class _Entry(StatementEmitter):
         width, is_empty = dtypes.BYTES[buffer.dtype], ~all_of(size > 0 for size in shape)
         start = self.named(self.code.convert("ptrtoint", self.memory[buffer].pointer, INDEX))
         self.required += [equal(a, b) for a, b in zip(shape, buffer.shape, strict=True)]
-        usable = [equal(start & (width - 1), 0), ~equal(start, 0)]
+        usable = [~equal(start, 0), *([equal(start & (width - 1), 0)] if buffer in self.outputs else [])]
         for size, actual, declared in zip(shape, strides, strides_of(buffer)[1:], strict=True):
             usable.append((size <= 1) | (equal(actual, declared) & (actual >= int(buffer in self.outputs))))
         if buffer.strides is not None and buffer in self.outputs:

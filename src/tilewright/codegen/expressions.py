@@ -238,7 +238,7 @@ class ExpressionEmitter:
         zeros = constant(0, dtype, self.lanes)
         arguments = [
             pointer,
-            constant(dtypes.BYTES[dtype], "int32"),
+            constant(code.read_alignment(dtype), "int32"),
             code.spread(mask or constant(True, BOOL), self.lanes),
             zeros,
         ]

@@ -103,6 +103,22 @@ def erf(code: Builder, x: Value) -> Value:
     return code.intrinsic("copysign", code.select(code.op("fcmp oge", size, 1.0), far, near), x)
 
 
+def gelu(code: Builder, x: Value) -> Value:
+    """x times the normal distribution function. In float32 that is max(x, 0) less |x| times the tail beyond |x|."""
+    if x.dtype != "float32":
+        share = _fma(code, erf(code, code.op("fmul", x, math.sqrt(0.5))), 0.5, 0.5)
+        return code.op("fmul", _limit(code, x, "olt", -40.0), share)
+    size = _limit(code, code.intrinsic("fabs", x), "ogt", coefficients.TAIL_END)
+    exponent = _polynomial(code, size, coefficients.TAIL)
+    # The sum's low bits are the biased whole part. At TAIL_END they are zero, and so is the tail.
+    magic = _like(x, 1.5 * 2**23 + 127)
+    shifted = code.op("fadd", exponent, magic)
+    rest = _polynomial(code, code.op("fsub", exponent, code.op("fsub", shifted, magic)), coefficients.EXP2)
+    power = code.convert("bitcast", code.op("shl", code.convert("bitcast", shifted, "int32"), 23), x.dtype)
+    negated = code.emit(f"fneg {size}", x.dtype, x.lanes)
+    return _fma(code, code.op("fmul", negated, power), rest, _limit(code, x, "olt", 0.0))
+
+
 def sigmoid(code: Builder, x: Value) -> Value:
     small = exp(code, code.emit(f"fneg {code.intrinsic('fabs', x)}", x.dtype, x.lanes))
     return code.op("fdiv", code.select(code.op("fcmp olt", x, 0.0), small, 1.0), code.op("fadd", small, 1.0))
@@ -113,5 +129,5 @@ def rsqrt(code: Builder, x: Value) -> Value:
 
 
 FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
-    function.__name__: function for function in (exp, log, tanh, erf, sigmoid, rsqrt)
+    function.__name__: function for function in (exp, log, tanh, erf, gelu, sigmoid, rsqrt)
 }

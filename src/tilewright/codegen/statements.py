@@ -40,7 +40,8 @@ class StatementEmitter(BodyEmitter):
 
     def __init__(self, module: ModuleState, role: str) -> None:
         is_arm = module.cpu.architecture == "aarch64"
-        super().__init__(Arithmetic(Builder(module.declarations), is_arm or "f16c" in module.cpu.features, is_arm))
+        code = Builder(module.declarations, unaligned=True)
+        super().__init__(Arithmetic(code, is_arm or "f16c" in module.cpu.features, is_arm))
         self.module = module
         self.role = role
 

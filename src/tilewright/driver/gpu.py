@@ -18,6 +18,7 @@ from tilewright.ir.expr import Var
 from tilewright.ir.stmt import PrimFunc
 from tilewright.lowering.gpu import GpuLowered, lower_for_gpu
 from tilewright.runtime.gpu.launcher import GpuLauncher
+from tilewright.runtime.tracing import custom_ops, is_traced
 from tilewright.store.records import Record
 
 if TYPE_CHECKING:
@@ -80,7 +81,10 @@ class GpuKernel(Kernel):
         )
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
-        self.launcher(arguments, keywords)
+        if is_traced():
+            custom_ops().trace_kernel(self, arguments, keywords)
+        else:
+            self.launcher(arguments, keywords)
 
     @property
     def report(self) -> Report | None:

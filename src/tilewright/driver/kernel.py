@@ -18,6 +18,7 @@ from tilewright.ir.stmt import PrimFunc
 from tilewright.lowering import lower
 from tilewright.runtime.launcher import Launcher, NativeKernel
 from tilewright.runtime.loader import Host
+from tilewright.runtime.tracing import custom_ops, is_traced
 from tilewright.store import cache as disk
 
 _STARTING = threading.Lock()
@@ -72,8 +73,9 @@ class Kernel:
         self._fast = self._launcher.fast if self._launcher else lambda *_: (0, 0, 0)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
-        failure = None if keywords else self._fast(*arguments)
-        if failure or keywords:
+        if is_traced():
+            custom_ops().trace_kernel(self, arguments, keywords)
+        elif (failure := None if keywords else self._fast(*arguments)) or keywords:
             self._runnable().recover(failure, arguments, keywords)
 
     def __getitem__(self, name: str) -> Kernel:

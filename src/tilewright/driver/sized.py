@@ -13,6 +13,7 @@ from tilewright.ir.expr import Buffer, Const, Expr, Var
 from tilewright.ir.rewrite import redirect, substitute, substitute_body
 from tilewright.ir.stmt import Alloc, PrimFunc, walk
 from tilewright.runtime.arguments import in_order
+from tilewright.runtime.tracing import is_traced
 
 Variant = tuple[Mapping[str, int], Callable[[], Kernel]]
 """Sizes by name, and how to get the kernel for them."""
@@ -72,6 +73,9 @@ class SizedKernel(Kernel):
         self._variants = {tuple(map(sizes.get, self._sources)): (sizes, cache(make)) for sizes, make in variants}
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        if is_traced():
+            super().__call__(*arguments, **keywords)
+            return
         ordered = in_order(self.func, arguments, keywords) if keywords else arguments
         try:
             variant = self._variants.get(tuple([ordered[at].shape[axis] for at, axis in self._sources.values()]))

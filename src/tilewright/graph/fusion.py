@@ -38,7 +38,7 @@ from tilewright.ir import dtypes
 _LARGEST_TERM = 256
 _LARGEST_REPEATED = 24
 _MOST_PIECES = 4
-_COSTLY = frozenset({"exp", "log", "tanh", "erf", "sigmoid", "sin", "cos", "pow"})
+_COSTLY = frozenset({"exp", "log", "tanh", "erf", "sigmoid", "gelu", "sin", "cos", "pow"})
 
 
 @dataclass(frozen=True)

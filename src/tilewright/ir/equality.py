@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Var
-from tilewright.ir.stmt import Alloc, Block, Body, For, Let, PrimFunc, Stmt, Store, operands
+from tilewright.ir.stmt import Alloc, Block, Body, For, Let, Prefetch, PrimFunc, Stmt, Store, operands
 
 
 class _DifferenceError(Exception):
@@ -71,6 +71,8 @@ class _Comparison:
             self.same("loop kind", (a.kind, a.thread), (b.kind, b.thread))
         if isinstance(a, Store) and isinstance(b, Store):
             self.pair(a.buffer, b.buffer)
+        if isinstance(a, Prefetch) and isinstance(b, Prefetch):
+            self.pair(a.element.buffer, b.element.buffer)
         if isinstance(a, Block) and isinstance(b, Block):
             self.same("block name", a.name, b.name)
             self.same("axes", [axis.kind for axis in a.axes], [axis.kind for axis in b.axes])

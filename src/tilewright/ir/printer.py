@@ -164,7 +164,7 @@ class Printer:
             case Alloc(buffer):
                 return [f"{self.define(buffer)} = T.alloc_buffer({self._buffer_arguments(buffer)})"]
             case Prefetch(element):
-                return [f"prefetch({self.expr(element)})"]
+                return [f"T.prefetch({self.expr(element)})"]
             case Instruction(name, outputs, addresses, inputs):
                 results = ", ".join(map(self.expr, outputs)) + " = " * bool(outputs)
                 arguments = [*(f"&{self.expr(each)}" for each in addresses), *map(self.expr, inputs)]

@@ -64,8 +64,8 @@ def with_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
     match stmt, new:
         case Store(), [Load(buffer, indices), value]:
             return replace(stmt, buffer=buffer, indices=indices, value=value)
-        case Prefetch(), [Load() as element]:
-            return replace(stmt, element=element)
+        case Prefetch(element), _:
+            return replace(stmt, element=Load(element.buffer, tuple(new)))
         case Instruction(_, outputs, addresses), _:
             first, count = len(outputs), len(outputs) + len(addresses)
             elements = tuple(each for each in new[:count] if isinstance(each, Load))

@@ -88,6 +88,7 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "log": _ieee(np.log),
     "tanh": math.tanh,
     "erf": math.erf,
+    "gelu": lambda x: max(x, -40.0) * math.erfc(x * -math.sqrt(0.5)) / 2,
     "sigmoid": _ieee(lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))),
     "sqrt": _ieee(np.sqrt),
     "rsqrt": _ieee(lambda x: 1 / np.sqrt(x)),

@@ -86,7 +86,7 @@ class Stmt:
 
     @cached_property
     def buffers(self) -> frozenset[Buffer]:
-        return self.loaded | self.stored
+        return self.loaded.union(self.stored, *(child.buffers for child in self.children))
 
     @cached_property
     def mentioned(self) -> frozenset[Var]:
@@ -124,13 +124,17 @@ class Store(Stmt):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prefetch(Stmt):
-    """A hint to fetch an element, which need not be in bounds, into the cache. Made by lowering."""
+    """A hint to fetch an element into the cache. It is no read, and need not be in bounds."""
 
     element: Load
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (self.element,)
+        return self.element.indices
+
+    @cached_property
+    def buffers(self) -> frozenset[Buffer]:
+        return self.loaded | {self.element.buffer}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

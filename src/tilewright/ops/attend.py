@@ -12,6 +12,7 @@ from tilewright.ops.attention_kernels import FEW_QUERIES, Attention, attention_k
 from tilewright.ops.gpu.attention import gpu_attention_kernel
 from tilewright.ops.gpu.dispatch import gpu_for, run_on_gpu
 from tilewright.ops.launch import PLANS_KEPT, Array, Launch, Shape, array, mismatch, run, type_name, working_type
+from tilewright.runtime.tracing import custom_ops, is_traced
 
 _NAME = "attention"
 
@@ -78,6 +79,8 @@ def attention(
 
     With `causal`, query i sees keys 0 to i. A boolean mask is true where a query may see a key.
     """
+    if is_traced():
+        return custom_ops().trace_operator(attention, q, k, v, causal=causal, mask=mask, scale=scale, out=out)
     if not (scale is None or isinstance(scale, numbers.Real)):
         raise ArgumentError(f"attention: `scale` is {scale!r:.40}; expected a number")
     inputs = [q := array("q", q), k := array("k", k), v := array("v", v)]

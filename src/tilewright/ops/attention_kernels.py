@@ -69,6 +69,21 @@ def attention({parameters}):
             for p in range(bq // nr):
                 top = start + p * nr
                 bounds[1] = T.min(bkv, (T.min(reach, top + nr) if causal else reach) - first)
+                if mask_hides:
+                    # The block ends with the last key that one of these queries sees.
+                    last = T.alloc_buffer((lanes,), "int32")
+                    for e in T.vectorized(lanes):
+                        last[e] = 0
+                    for square, c in T.grid(T.ceildiv(T.min(bkv, keys - first), lanes), T.min(nr, queries - top)):
+                        for e in T.vectorized(lanes):
+                            j = square * lanes + e
+                            if first + j < keys:
+                                is_seen = masked(zero, mask, b, h, top + c, first + j) != -T.infinity(work)
+                                last[e] = T.max(last[e], T.int32(j + 1) if is_seen else 0)
+                    furthest = T.int32(0)
+                    for e in T.vectorized(lanes):
+                        furthest = T.max(furthest, last[e])
+                    bounds[1] = T.min(bounds[1], furthest)
                 visible = bounds[1]
                 count = int(visible)
                 if 0 < count <= bkv and top < queries:
@@ -269,6 +284,7 @@ def attention_kernel(attention: Attention, cpu: CpuTarget, *, decoding: bool) ->
         "zero": T.cast(0, work),
         "lowest": T.min_value(work),
         "has_mask": attention.mask_dtype is not None,
+        "mask_hides": attention.mask_dtype is not None and attention.mask_varies[1],
         "masked": attention.masked,
         "decay": decay,
     }

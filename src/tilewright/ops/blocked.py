@@ -48,6 +48,9 @@ for block in range(T.ceildiv(k, kc)):
 """
 _BLOCK = """
 steps = T.ceildiv(depth, group)
+# While its first `spread` strips pass over this block of the weight, a thread fetches the one that it needs next.
+next_panel = first_panel if first + kc < k else first_panel + width
+next_step = first + kc if first + kc < k else 0
 if stage_weight:
 {stage_weight}
 for i in range(height):
@@ -121,6 +124,8 @@ for r in T.unroll(mr):
     for c in T.vectorized(nr):
         sums[r, c] = 0
 for s in range(steps):
+    if packed:
+        T.prefetch(weight[next_panel + j, next_step + T.min(i, spread - 1) * (kc // spread), s * (nr // spread)])
     for r in T.unroll({rows}):
         for v in T.unroll(nr // lanes):
             if group > 1:
@@ -201,6 +206,7 @@ def blocked_kernel(product: Product, cpu: CpuTarget) -> Kernel:
         _nest(_KERNEL, task=_nest(_TASK, block=block)),
         cpu,
         kc=kc,
+        spread=8,
         most_strips=most_strips,
         most_panels=most_panels,
         short=register_tile(cpu, product.dtype)[0] * 2 // 3,

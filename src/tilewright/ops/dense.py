@@ -19,6 +19,7 @@ from tilewright.ops.launch import PLANS_KEPT, Array, Launch, Shape, array, is_tr
 from tilewright.ops.packing import PackedWeight
 from tilewright.ops.product import Product
 from tilewright.ops.thin import FEW_ROWS, thin_kernel
+from tilewright.runtime.tracing import custom_ops, is_traced
 
 
 def product_kernel(
@@ -103,6 +104,8 @@ def linear(
 
     `activation` is "relu", "gelu", "gelu_tanh" or "silu".
     """
+    if is_traced():
+        return custom_ops().trace_operator(linear, x, weight, bias, activation=activation, residual=residual, out=out)
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         known = ", ".join(filter(None, ACTIVATIONS))
         raise ArgumentError(f"linear: unknown activation {activation!r:.40}; expected one of {known}")
@@ -172,6 +175,8 @@ def plan_matmul(
 
 def matmul(a: Array, b: Array, *, out: Array | None = None) -> Array:
     """`a @ b`, batched and broadcast as in NumPy. Half precision is summed in float32; int8 gives exact int32."""
+    if is_traced():
+        return custom_ops().trace_operator(matmul, a, b, out=out)
     a, b = array("a", a), array("b", b)
     launch = plan_matmul((a.shape, a.dtype), (b.shape, b.dtype), is_transposed(a), is_transposed(b), gpu := gpu_for(a))
     return (run_on_gpu if gpu else run)("matmul", launch, [a, b], out)

@@ -16,7 +16,7 @@ _ROUNDER = 1.5 * 2**23 + 127
 ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda x: x,
     "relu": lambda x: T.max(x, 0.0),
-    "gelu": lambda x: x * (T.erf(x * math.sqrt(0.5)) * 0.5 + 0.5),
+    "gelu": T.gelu,
     "gelu_tanh": lambda x: x * T.sigmoid(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi)),
     "silu": lambda x: x * T.sigmoid(x),
 }

@@ -24,6 +24,7 @@ from tilewright.ops.launch import (
     type_name,
     working_type,
 )
+from tilewright.runtime.tracing import custom_ops, is_traced
 
 _HEADER = """
 def {name}(x: T.Buffer((m, n), dtype, strides=("x_step", 1)), {vectors}
@@ -137,6 +138,8 @@ def _normalise(name: str, x: Array, weight: Array | None, bias: Array | None, ep
 
 def softmax(x: Array, *, out: Array | None = None) -> Array:
     """`exp(x) / sum(exp(x))` along the last axis."""
+    if is_traced():
+        return custom_ops().trace_operator(softmax, x, out=out)
     x = array("x", x)
     if gpu := gpu_for(x):
         return run_on_gpu("softmax", plan_rows("softmax", (x.shape, x.dtype), gpu=gpu), [x], out)
@@ -145,6 +148,8 @@ def softmax(x: Array, *, out: Array | None = None) -> Array:
 
 def rms_norm(x: Array, weight: Array | None, eps: float = 1e-6, *, out: Array | None = None) -> Array:
     """`x / sqrt(mean(x**2) + eps) * weight` along the last axis."""
+    if is_traced():
+        return custom_ops().trace_operator(rms_norm, x, weight, eps, out=out)
     return _normalise("rms_norm", x, weight, None, eps, out)
 
 
@@ -152,4 +157,6 @@ def layer_norm(
     x: Array, weight: Array | None, bias: Array | None, eps: float = 1e-5, *, out: Array | None = None
 ) -> Array:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` along the last axis."""
+    if is_traced():
+        return custom_ops().trace_operator(layer_norm, x, weight, bias, eps, out=out)
     return _normalise("layer_norm", x, weight, bias, eps, out)

@@ -35,10 +35,11 @@ vectorized = _language.loops_of("vectorized")
 unroll = _language.loops_of("unroll")
 
 init, where, reads, writes = map(_language.directive, ("init", "where", "reads", "writes"))
-block_attr, func_attr, evaluate = map(_language.directive, ("block_attr", "func_attr", "evaluate"))
+block_attr, func_attr = map(_language.directive, ("block_attr", "func_attr"))
+evaluate, prefetch = map(_language.directive, ("evaluate", "prefetch"))
 sblock, sblock_attr, sblock_alloc_buffer, assume = block, block_attr, alloc_buffer, evaluate
 
-exp, log, tanh, erf, sigmoid = map(_language.unary, ("exp", "log", "tanh", "erf", "sigmoid"))
+exp, log, tanh, erf, sigmoid, gelu = map(_language.unary, ("exp", "log", "tanh", "erf", "sigmoid", "gelu"))
 sqrt, rsqrt, sin, cos, abs = map(_language.unary, ("sqrt", "rsqrt", "sin", "cos", "abs"))
 floor, ceil, trunc, round, bitwise_not = map(_language.unary, ("floor", "ceil", "trunc", "round", "not"))
 min, max, pow, floordiv, floormod = map(_language.chain, ("min", "max", "pow", "floordiv", "floormod"))
@@ -81,6 +82,7 @@ __all__ = [
     "floordiv",
     "floormod",
     "func_attr",
+    "gelu",
     "grid",
     "handle",
     "if_then_else",
@@ -104,6 +106,7 @@ __all__ = [
     "parallel",
     "parse",
     "pow",
+    "prefetch",
     "prim_func",
     "reads",
     "reinterpret",

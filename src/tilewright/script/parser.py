@@ -12,7 +12,7 @@ from typing import Any
 from tilewright.errors import ScriptError, Span
 from tilewright.ir import dtypes, expr
 from tilewright.ir.expr import Buffer, Const, Expr, Load, Var
-from tilewright.ir.stmt import Alloc, Axis, Body, For, If, Let, PrimFunc, Stmt, Store, loads, subexpressions
+from tilewright.ir.stmt import Alloc, Axis, Body, For, If, Let, Prefetch, PrimFunc, Stmt, Store, loads, subexpressions
 from tilewright.script import language
 from tilewright.script.blocks import BlockHeader, attributes, infer_blocks
 from tilewright.script.buffers import Declarations, Parameter
@@ -299,6 +299,11 @@ class _Parser:
             raise ScriptError("this expression has no effect")
         if call.name == "func_attr":
             self.attrs.update(*call.arguments)
+        elif call.name == "prefetch":
+            element = call.arguments[0] if len(call.arguments) == 1 else None
+            if not isinstance(element, Load) or element.buffer not in self.declarations.parameters.values():
+                raise ScriptError("T.prefetch takes one element of a parameter")
+            self.out.append(Prefetch(element, span=self.span))
         elif call.name != "evaluate":
             if self.header is None:
                 raise ScriptError(f"T.{call.name} stands directly in a block")

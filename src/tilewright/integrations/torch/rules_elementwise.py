@@ -50,7 +50,7 @@ def _clamp(x: Node, low: Node | float | None = None, high: Node | float | None =
 def _gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":
         return x * apply("sigmoid", x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
-    return x * (apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return apply("gelu", x)
 
 
 def _hard_sigmoid(x: Node) -> Node:

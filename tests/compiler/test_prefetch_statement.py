@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright import script as T
+from tilewright.testing import assert_structural_equal
+
+TEXT = """
+def f(A: T.Buffer((40,)), far: T.Buffer((3,)), B: T.Buffer((40,))):
+    for i in range(40):
+        T.prefetch(far[i * 1000000])
+        B[i] = A[i] + 1
+"""
+
+
+def test_a_hint_is_emitted_unchecked_and_survives_a_schedule():
+    sch = tw.Schedule(T.parse(TEXT))
+    sch.parallel(sch.split(sch.get_loops("B")[0], [None, 7])[0])
+    assert_structural_equal(T.parse(sch.func.script()), sch.func)
+    assert "llvm.prefetch" in tw.compile(sch).source("llvm")
+    a = np.arange(40, dtype=np.float32)
+    for run in (tw.compile(sch), tw.jit(T.parse(TEXT)), tw.jit(T.parse(TEXT), "cuda-emulator")):
+        run(a, a[:3], b := np.zeros_like(a))
+        assert b.tolist() == list(range(1, 41))
+
+
+def test_only_a_parameter_can_be_prefetched():
+    with pytest.raises(tw.ScriptError, match="one element of a parameter"):
+        T.parse("def f(B: T.Buffer((4,))):\n X = T.alloc_buffer((4,))\n T.prefetch(X[0])")
