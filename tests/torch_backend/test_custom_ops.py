@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from torch_backend.support import assert_like_eager
 
 import tilewright as tw
 from tilewright import script as T
-from torch_backend.support import assert_like_eager
 
 n = T.int64()
 

@@ -1,6 +1,13 @@
 """Tiny random configurations of real architectures."""
 
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
+import tokenizers
 import torch
 import transformers
 from torch._dynamo.utils import counters
@@ -59,3 +66,29 @@ def test_a_resnet_leaves_only_its_windows_to_pytorch():
             statistic.uniform_(0.5, 1.5)
     images = torch.randn(2, 3, 32, 32).contiguous(memory_format=torch.channels_last)
     check(lambda x: model(x).pooler_output, images, fallbacks=["as_strided", "convolution", "max_pool2d_with_indices"])
+
+
+def test_the_model_benchmark_on_a_folder(tmp_path):
+    transformers.AutoModel.from_config(LLAMA).save_pretrained(tmp_path)
+    command = [sys.executable, "-m", "tilewright", "bench", "--peer", "eager", "--rounds", "1", "--json", "--model"]
+    run = subprocess.run([*command, tmp_path], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    (result,) = json.loads(run.stdout)["models"]
+    assert list(result["ways"]) == ["eager", "tilewright"]
+    assert result["ways"]["tilewright"]["error"] < 1e-4
+    assert 0 < result["kernel_share"] < 1
+
+
+def test_the_example_runs_on_tiny_models(tmp_path, capsys):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?").save_pretrained(tmp_path)
+    transformers.AutoModelForCausalLM.from_config(LLAMA).save_pretrained(tmp_path)
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/torch_models.py"))
+    torch._dynamo.reset()
+    with torch.no_grad():
+        example["embed"](tmp_path, {})
+        example["write"](tmp_path, {}, "the a the")
+    printed = capsys.readouterr().out
+    assert "in Tilewright's kernels" in printed
+    assert printed.splitlines()[-1].startswith("the a the")

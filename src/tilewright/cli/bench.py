@@ -14,9 +14,11 @@ from tilewright.bench.cases import GROUPS
 from tilewright.bench.chart import chart as draw
 from tilewright.bench.chart import machine
 from tilewright.bench.gpu import run_gpu_suite
+from tilewright.bench.models import run_models
 from tilewright.bench.peers import PEERS
 from tilewright.bench.suite import OURS, Result, run_suite
 from tilewright.cli import NEGATIVE_ANSWER
+from tilewright.cli.model_lines import model_lines
 from tilewright.errors import ArgumentError, printable
 
 
@@ -57,6 +59,8 @@ def command(
     group: Annotated[list[str] | None, typer.Option(help=f"Run only these: {', '.join(GROUPS)}.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help=f"Compare only with these: {', '.join(PEERS)}.")] = None,
     target: Annotated[str, typer.Option(help='"cpu", or "cuda" against torch and triton.')] = "cpu",
+    models: Annotated[bool, typer.Option("--models", help="Compare whole models with eager and inductor.")] = False,
+    model: Annotated[list[str] | None, typer.Option(help="A Hugging Face name or a folder; implies --models.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many times each library is timed on each case.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     output: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the report to this JSON file.")] = None,
@@ -69,15 +73,26 @@ def command(
         if path and not path.parent.is_dir():
             raise ArgumentError(f"cannot write {path}: its folder does not exist")
 
-    def show(result: Result) -> None:
-        print(printable(_line(result)), file=sys.stderr if as_json else sys.stdout, flush=True)
+    def show(*lines: str) -> None:
+        print(printable("\n".join(lines)), file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    report = (run_suite if target == "cpu" else run_gpu_suite)(group or (), peer or (), rounds, show)
+    if models or model:
+        if group or chart or target != "cpu":
+            raise ArgumentError("--models goes with none of --group, --chart and --target")
+        report = run_models(model or (), peer or (), rounds, lambda result: show(*model_lines(result)))
+        summary, results = [f"geometric mean {report['geometric_mean']:.2f}×"], report["models"]
+    else:
+        suite = run_suite if target == "cpu" else run_gpu_suite
+        report = suite(group or (), peer or (), rounds, lambda result: show(_line(result)))
+        summary, results = (
+            list(_summary(report)),
+            [case for each in report["groups"].values() for case in each["cases"]],
+        )
     document = json.dumps(report, indent=2)
-    print(document if as_json else printable("\n".join(_summary(report))))
+    print(document if as_json else printable("\n".join(summary)))
     if output:
         output.write_text(document + "\n", encoding="utf-8")
     if chart:
         chart.write_text(draw(report), encoding="utf-8")
-    if not all(case["correct"] for each in report["groups"].values() for case in each["cases"]):
+    if not all(result["correct"] for result in results):
         raise typer.Exit(NEGATIVE_ANSWER)
