@@ -103,6 +103,9 @@ class Const(Expr):
     def __hash__(self) -> int:
         return hash(repr(self.value))
 
+    def __int__(self) -> int:
+        return int(self.value)
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Binary(Expr):
@@ -263,6 +266,8 @@ def binary(op: str, left: object, right: object) -> Expr:
     result = BOOL if op in scalars.COMPARISONS else dtype
     if isinstance(a, Const) and isinstance(b, Const):
         return Const(scalars.operation(op, dtype)(a.value, b.value), result)
+    if dtype == BOOL and op in ("and", "or") and isinstance(a, Const):
+        return b if a.value == (op == "and") else a
     return Binary(op, a, b, result)
 
 

@@ -218,6 +218,10 @@ class For(Stmt):
     def key(self) -> Var:
         return self.var
 
+    @property
+    def loop_var(self) -> Var:
+        return self.var
+
 
 @dataclass(frozen=True, slots=True)
 class Axis:

@@ -21,7 +21,7 @@ from tilewright.script.evaluator import Evaluator
 from tilewright.script.parser import USER_FAULTS, Source, parse_function
 
 MAX_SOURCE_BYTES = 1 << 20
-MAX_SYNTAX_DEPTH = 200
+MAX_SYNTAX_DEPTH = 420
 
 
 def _tree(source: Source, text: str, mode: str = "exec") -> Any:
