@@ -212,7 +212,7 @@ def test_the_simplifier_keeps_values():
         ("for i in A: pass", "a loop runs over"),
         ("A[0] = open('file', 'w')", "`open` is not defined"),
         ("A[0] = T.exp.__globals__", "no attribute"),
-        ("A[0] = " + "+".join(["A[0]"] * 400), "nested more than"),
+        ("A[0] = " + "+".join(["A[0]"] * 500), "nested more than"),
         ("A[0] = (", "invalid syntax"),
     ],
     ids=lambda value: value[:30],
