@@ -9,6 +9,8 @@ from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import static
 from tilewright.ir.stmt import Body, For, If, Let, Stmt, Store
 
+_MOST_COPIES = 16
+
 
 class BodyEmitter(ExpressionEmitter):
     def body(self, body: Body) -> None:
@@ -44,6 +46,7 @@ class BodyEmitter(ExpressionEmitter):
             self._iterate(loop, constant(0, INDEX), self.expr(loop.extent))
 
     def _iterate(self, loop: For, start: Value, stop: Value) -> None:
-        with self.code.loop(start, stop) as index:
+        copies = loop.annotations.get("unroll_count")
+        with self.code.loop(start, stop, min(copies, _MOST_COPIES) if isinstance(copies, int) else 1) as index:
             self.values[loop.var], self.ranges[loop.var] = index, loop_range(loop.extent, self.ranges)
             self.body(loop.body)

@@ -129,6 +129,20 @@ class Builder:
         steps = constant(count, dtypes.INDEX) if isinstance(count, int) else count
         return self.emit(f"getelementptr {llvm_type(dtype)}, {pointer}, {steps}", "ptr", steps.lanes)
 
+    def _unrolling(self, copies: int) -> str:
+        node = f"!{len(self.declarations)}"
+        self.declarations[node] = f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.count", i32 {copies}}}}}'
+        return f", !llvm.loop {node}"
+
+    def stream(self, pointer: Value, value: Value, alignment: int) -> None:
+        """A store that goes past the caches, if the address has the alignment that such a store needs."""
+        remainder = self.op("and", self.convert("ptrtoint", pointer, dtypes.INDEX), alignment - 1)
+        self.branch(
+            self.op("icmp eq", remainder, 0),
+            lambda: self.do(f"store {value}, {pointer}, align {alignment}, !nontemporal !{{i32 1}}"),
+            lambda: self.store(pointer, value),
+        )
+
     def read_alignment(self, dtype: str) -> int:
         return 1 if self._unaligned else dtypes.BYTES.get(dtype, 8)
 
@@ -194,7 +208,8 @@ class Builder:
         self.start(stay)
 
     @contextmanager
-    def loop(self, start: Value, stop: Value) -> Iterator[Value]:
+    def loop(self, start: Value, stop: Value, copies: int = 1) -> Iterator[Value]:
+        """LLVM unrolls it into `copies` of the body, and a loop for the rest."""
         head, latch, done, following = (self.fresh(stem) for stem in ("loop", "latch", "done", "next"))
         self.do(f"br {self.op('icmp slt', start, stop)}, label %{head}, label %{done}")
         before = self.label
@@ -204,5 +219,6 @@ class Builder:
         self.do(f"br label %{latch}")
         self.start(latch)
         self.do(f"%{following} = add nsw {index}, 1")
-        self.do(f"br {self.op('icmp slt', Value(f'%{following}', dtypes.INDEX), stop)}, label %{head}, label %{done}")
+        again = self.op("icmp slt", Value(f"%{following}", dtypes.INDEX), stop)
+        self.do(f"br {again}, label %{head}, label %{done}{self._unrolling(copies) if copies > 1 else ''}")
         self.start(done)

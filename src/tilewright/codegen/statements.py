@@ -14,11 +14,13 @@ from tilewright.codegen.arithmetic import Arithmetic
 from tilewright.codegen.bodies import BodyEmitter
 from tilewright.codegen.builder import Builder, Value, constant
 from tilewright.codegen.expressions import Memory
+from tilewright.codegen.lanes import Addresses
 from tilewright.codegen.scratch import ScratchPlan, byte_size
 from tilewright.hardware import CpuTarget
 from tilewright.intrinsics import match_instruction
+from tilewright.ir import dtypes
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import Buffer, Const, Expr, Var, maximum, static
+from tilewright.ir.expr import Buffer, Const, Expr, Load, Var, maximum, static
 from tilewright.ir.stmt import Alloc, Body, For, Let, Prefetch, Stmt, variables, walk
 from tilewright.runtime import abi
 
@@ -31,6 +33,7 @@ _LEAST_PARALLEL_STEPS = 4096
 class ModuleState:
     cpu: CpuTarget
     scratch: ScratchPlan
+    streamed: frozenset[Buffer]
     declarations: dict[str, str] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
 
@@ -60,16 +63,34 @@ class StatementEmitter(BodyEmitter):
         code.branch(first, report)
         code.do(f"ret i32 {status}")
 
+    def write(self, element: Load, addresses: Addresses | None, value: Value) -> None:
+        width = self.module.cpu.vector_bytes
+        is_whole = self.mask is None and self.lanes * dtypes.BYTES[element.dtype] % width == 0
+        is_run = addresses and addresses.is_contiguous and len(addresses.places) == self.lanes
+        if element.buffer in self.module.streamed and is_whole and addresses and is_run:
+            stored = self.code.spread(self.arithmetic.to_memory(value, element.dtype), self.lanes)
+            self.code.stream(addresses.pointer(self.code, addresses.places[0]), stored, width)
+        else:
+            super().write(element, addresses, value)
+
     def statement(self, stmt: Stmt) -> None:
         code = self.code
         match stmt:
             case Alloc(buffer) if buffer not in self.module.scratch.slots and buffer not in self.memory:
                 self.memory[buffer] = Memory(code.alloca(static(byte_size(buffer)) or 1), private=True)
-            case Prefetch(element) if not self.axes:
-                hints = [constant(number, "int32") for number in (0, 3, 1)]
-                code.call("llvm.prefetch.p0", [self.pointers(element), *hints], None)
+            case Prefetch(element):
+                self._prefetch(element)
             case _:
                 super().statement(stmt)
+
+    def _prefetch(self, element: Load) -> None:
+        """One hint for each cache line of the lanes, unless their places depend on the data."""
+        if addresses := self._addresses(element):
+            per_line = max(self.module.cpu.line_bytes // dtypes.BYTES[element.dtype], 1)
+            hints = [constant(number, "int32") for number in (0, 3, 1)]
+            for run in addresses.runs(per_line - 1):
+                for place in run[::per_line]:
+                    self.code.call("llvm.prefetch.p0", [addresses.pointer(self.code, place), *hints], None)
 
     def loop(self, loop: For) -> None:
         count = static(loop.extent)
@@ -121,6 +142,9 @@ class StatementEmitter(BodyEmitter):
         parameters = [f"ptr noalias {each.pointer.text}" for each in inner.memory.values()]
         parameters += [*map(str, inner.values.values()), *extra]
         fill(inner)
+        if any(stmt.stored & self.module.streamed for stmt in body):
+            # Other threads see streamed stores in order only after a fence.
+            inner.code.do("fence seq_cst")
         inner.code.do("ret i32 0")
         name = f"tw.{role}{len(self.module.functions)}"
         self.module.functions.append(

@@ -12,12 +12,12 @@ from typing import Any
 
 from tilewright import script as T
 from tilewright.driver.kernel import Kernel
-from tilewright.hardware import CpuTarget
+from tilewright.hardware import CpuTarget, thread_count
 from tilewright.ir import dtypes
 from tilewright.ops.formulas import decay
 from tilewright.ops.launch import build, working_type
 from tilewright.ops.product import register_tile
-from tilewright.tuning.blocks.candidates import tiles, vmem_bkv_ceiling, vmem_bq_ceiling
+from tilewright.tuning.blocks.candidates import tiles, up, vmem_bkv_ceiling, vmem_bq_ceiling
 
 FEW_QUERIES = 3
 
@@ -93,7 +93,7 @@ def attention({parameters}):
                         for r in T.unroll(mr):
                             for c in T.vectorized(nr):
                                 sums[r, c] = 0
-                        for d in range(dim):
+                        for d in T.serial(dim, annotations=by_four):
                             for r in T.unroll(mr):
                                 for c in T.vectorized(nr):
                                     sums[r, c] += near_keys[t * mr + r, d] * scaled[p, d, c]
@@ -119,12 +119,12 @@ def attention({parameters}):
                     for c in T.vectorized(nr):
                         peak[c] = largest[p, c]
                         added[c] = 0
-                    for j in range(count):
+                    for j in T.serial(count, annotations=by_four):
                         for c in T.vectorized(nr):
                             # One instruction, where T.max takes three. A NaN reaches the result through its share.
                             candidate, best = scores[j, c], peak[c]
                             peak[c] = candidate if candidate > best else best
-                    for j in range(count):
+                    for j in T.serial(count, annotations=by_two):
                         for c in T.vectorized(nr):
                             share = decay(scores[j, c] - peak[c])
                             scores[j, c] = share
@@ -151,7 +151,7 @@ _VALUE_TILE = """
                         for r in T.unroll({rows}):
                             for c in T.vectorized(nr):
                                 mixed[r, c] = 0
-                        for j in range(count):
+                        for j in T.serial(count, annotations=by_four):
                             for r in T.unroll({rows}):
                                 for c in T.vectorized(nr):
                                     mixed[r, c] += near_values[t, j, r] * scores[j, c]
@@ -259,12 +259,14 @@ def attention_blocks(attention: Attention, cpu: CpuTarget) -> dict[str, int]:
     mr, nr = register_tile(cpu, attention.dtype)
     width = dtypes.BYTES[working_type(attention.dtype)]
     # A panel's scores stay in the first-level cache; a task's queries and results stay in the second.
-    bkv = vmem_bkv_ceiling(nr, vmem_bytes=cpu.l1_bytes, dtype_bytes=width, score_fraction=0.25, align=mr)
+    bkv = vmem_bkv_ceiling(nr, vmem_bytes=cpu.l1_bytes, dtype_bytes=width, score_fraction=0.5, align=mr)
     row = attention.dim + attention.value_dim
     bq = vmem_bq_ceiling(row, vmem_bytes=cpu.l2_bytes, dtype_bytes=width, score_fraction=0.5, align=nr)
     team = max(size for size in range(1, 5) if attention.group % size == 0)
     span = min(attention.value_dim, 8 * cpu.lanes(width))
-    return {"bq": min(bq, 256), "bkv": max(bkv, 8 * mr), "team": team, "run": 4 * cpu.lanes(width), "span": span}
+    # Each task copies the keys and values, which favours large ones; more threads need smaller ones.
+    bq = min(bq, up(max(1024 // thread_count(), 128), nr), 512)
+    return {"bq": bq, "bkv": max(bkv, 8 * mr), "team": team, "run": 4 * cpu.lanes(width), "span": span}
 
 
 @cache

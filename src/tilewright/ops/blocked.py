@@ -10,6 +10,7 @@ import itertools
 from functools import cache
 from textwrap import indent
 
+from tilewright.analysis.intervals import MAX_SIZE
 from tilewright.driver.kernel import Kernel
 from tilewright.hardware import CpuTarget
 from tilewright.intrinsics import dot_product_for
@@ -36,21 +37,23 @@ def blocked_product({parameters}, strips: T.uint16, panels: T.uint16, down: T.ui
 """
 _TASK = """
 partial = T.alloc_buffer((most_strips, most_panels, mr, nr), work)
-staged = T.alloc_buffer((most_panels, kc // group, nr, group), operand)
+# The extra steps spread the panels over the cache's sets.
+staged = T.alloc_buffer((most_panels, (kc * 3 // 8 + kc) // group + 8, nr, group), operand)
 for block in range(T.ceildiv(k, kc)):
-    first = block * kc
-    bounds = T.alloc_buffer((2,), "int32")
-    bounds[0], bounds[1] = T.min(kc, k - first), T.min(width, T.ceildiv(n, nr) - first_panel)
-    deep, wide = bounds[0], bounds[1]
-    depth, own_panels = int(deep), int(wide)
+    bounds = T.alloc_buffer((4,), "int64")
+    bounds[0] = T.ceildiv(k, T.ceildiv(k, kc) * 16) * 16
+    bounds[1], bounds[2] = block * bounds[0], T.min(bounds[0], k - block * bounds[0])
+    bounds[3] = T.min(width, T.ceildiv(n, nr) - first_panel)
+    start, deep, wide = bounds[1] & most_steps, T.int32(bounds[2]), T.int32(bounds[3])
+    first, depth, own_panels = start, int(deep), int(wide)
     if 0 < depth <= kc and first + depth <= k and own_panels <= width and (first_panel + own_panels - 1) * nr < n:
 {block}
 """
 _BLOCK = """
 steps = T.ceildiv(depth, group)
 # While its first `spread` strips pass over this block of the weight, a thread fetches the one that it needs next.
-next_panel = first_panel if first + kc < k else first_panel + width
-next_step = first + kc if first + kc < k else 0
+next_panel = first_panel if first + depth < k else first_panel + width
+next_step = first + depth if first + depth < k else 0
 if stage_weight:
 {stage_weight}
 for i in range(height):
@@ -81,7 +84,7 @@ if block > 0:
     for r in T.unroll(mr):
         for c in T.vectorized(nr):
             tile[r, c] += partial[i, j, r, c]
-if first + kc < k:
+if first + depth < k:
     for r in T.unroll(mr):
         for c in T.vectorized(nr):
             partial[i, j, r, c] = tile[r, c]
@@ -123,9 +126,9 @@ sums = T.alloc_buffer((mr, nr), work)
 for r in T.unroll(mr):
     for c in T.vectorized(nr):
         sums[r, c] = 0
-for s in range(steps):
+for s in T.serial(steps, annotations={unrolling}):
     if packed:
-        T.prefetch(weight[next_panel + j, next_step + T.min(i, spread - 1) * (kc // spread), s * (nr // spread)])
+        T.prefetch(weight[next_panel + j, next_step + T.min(i, spread - 1) * (depth // spread), s * (nr // spread)])
     for r in T.unroll({rows}):
         for v in T.unroll(nr // lanes):
             if group > 1:
@@ -165,8 +168,7 @@ def block_limits(product: Product, cpu: CpuTarget) -> tuple[int, int, int]:
     """How far along the depth a register tile runs at once, and the most strips and panels of a task."""
     mr, nr = register_tile(cpu, product.dtype)
     step_bytes = nr * dtypes.BYTES[_operand(product, cpu)[0]]
-    depth = up(max(cpu.l1_bytes // step_bytes, 256), 64)
-    return depth, 1056 // mr, max(cpu.l2_bytes // (2 * depth * step_bytes), 1)
+    return up(max(2 * cpu.l1_bytes // step_bytes, 256), 64), 1056 // mr, 16
 
 
 def task_shape(product: Product, cpu: CpuTarget, threads: int, batch: int, m: int, n: int, k: int) -> tuple[int, ...]:
@@ -177,7 +179,9 @@ def task_shape(product: Product, cpu: CpuTarget, threads: int, batch: int, m: in
 
     (mr, nr), threads = register_tile(cpu, product.dtype), threads if batch * m * n * k >= least_work else 1
     strips, panels = max(tiles(m, mr), 1), max(tiles(n, nr), 1)
-    _, most_strips, most_panels = block_limits(product, cpu)
+    kc, most_strips, most_panels = block_limits(product, cpu)
+    panel_bytes = max(k // max(tiles(k, kc), 1), 1) * nr * dtypes.BYTES[_operand(product, cpu)[0]]
+    most_panels = max(min(most_panels, cpu.l2_bytes // (2 * panel_bytes)), 1)
 
     def sizes(count: int, most: int) -> list[int]:
         least = tiles(count, most)
@@ -199,7 +203,10 @@ def task_shape(product: Product, cpu: CpuTarget, threads: int, batch: int, m: in
 def blocked_kernel(product: Product, cpu: CpuTarget) -> Kernel:
     operand, group, instruction = _operand(product, cpu)
     staging = _STAGE_PANELS if product.axes == "panels" else _STAGE_COLUMNS if product.runs_along_depth else _STAGE_ROWS
-    tall, short = (_TILE.format(rows=rows) for rows in ("mr", "short"))
+    tall, short = (
+        _TILE.format(rows="mr", unrolling="None" if group > 1 else "by_four"),
+        _TILE.format(rows="short", unrolling=None),
+    )
     block = _nest(_BLOCK, stage_weight=staging, finish=_nest(_FINISH, tall=tall, short=short))
     lanes, (kc, most_strips, most_panels) = cpu.lanes(dtypes.BYTES[product.work]), block_limits(product, cpu)
     return product.build(
@@ -207,6 +214,7 @@ def blocked_kernel(product: Product, cpu: CpuTarget) -> Kernel:
         cpu,
         kc=kc,
         spread=8,
+        most_steps=2 * MAX_SIZE - 1,
         most_strips=most_strips,
         most_panels=most_panels,
         short=register_tile(cpu, product.dtype)[0] * 2 // 3,

@@ -8,10 +8,11 @@ from functools import reduce
 from typing import Any
 
 from tilewright import script as T
-from tilewright.codegen.coefficients import EXP
+from tilewright.codegen.coefficients import EXP2
 
 # Adding it rounds a float32 to a whole number, and leaves that number's biased exponent in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
+_DECAY = [coefficient / math.log(2) ** (5 - n) for n, coefficient in enumerate(EXP2["float32"][:-1])]
 
 ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda x: x,
@@ -23,11 +24,13 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 
 
 def decay(x: Any) -> Any:
-    """exp(x) for x <= 0, in two thirds of `T.exp`'s instructions. In float32 it gives 0 for what is below 1e-38."""
+    """exp(x) for x <= 0, in half of `T.exp`'s instructions. In float32 it gives 0 for what is below 1e-38."""
     if x.dtype != "float32":
         return T.exp(x)
     x = T.max(x, -127 * math.log(2))
     rounded = x * (1 / math.log(2)) + _ROUNDER
     rest = x + (rounded - _ROUNDER) * -math.log(2)
     power = T.reinterpret("float32", T.reinterpret("int32", rounded) << 23)
-    return reduce(lambda total, coefficient: total * rest + coefficient, (*EXP["float32"], 1.0, 1.0)) * power
+    # The polynomial less its constant 1, over `rest`. Scaling that factor keeps the last product off the long chain.
+    slope = reduce(lambda total, coefficient: total * rest + coefficient, _DECAY)
+    return slope * (rest * power) + power

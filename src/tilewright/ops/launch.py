@@ -27,6 +27,7 @@ Array = Any
 Shape = tuple[int, ...]
 Views = tuple[tuple[int, Shape | None, Shape], ...]
 PLANS_KEPT = 4096
+_UNROLLING = {"by_two": {"unroll_count": 2}, "by_four": {"unroll_count": 4}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ class Launch:
 def build(text: str, sizes: str, constants: Mapping[str, Any], cpu: CpuTarget) -> Kernel:
     """Compile a kernel's text, in which the words of `sizes` are symbolic."""
     declarations = "".join(f"{name} = T.int64()\n" for name in sizes.split())
-    return compile(script.parse(declarations + text, constants, file="<tw.ops>"), cpu)
+    return compile(script.parse(declarations + text, {**_UNROLLING, **constants}, file="<tw.ops>"), cpu)
 
 
 def type_name(operator: str, name: str, dtype: object, allowed: Sequence[str] = dtypes.FLOATS) -> str:

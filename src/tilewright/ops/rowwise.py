@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from tilewright.driver.kernel import Kernel
 from tilewright.errors import ArgumentError
 from tilewright.hardware import GpuTarget, cpu_target
+from tilewright.ir import dtypes
 from tilewright.ops.formulas import decay
 from tilewright.ops.gpu.dispatch import gpu_for, run_on_gpu
 from tilewright.ops.gpu.rows import rows_launch
@@ -29,22 +30,34 @@ from tilewright.runtime.tracing import custom_ops, is_traced
 _HEADER = """
 def {name}(x: T.Buffer((m, n), dtype, strides=("x_step", 1)), {vectors}
         out: T.Buffer((m, n), dtype, strides=("out_step", 1)){scalars}):
+    T.func_attr({{"stream_outputs": streams}})
     for i in T.parallel(m):"""
 _BODIES = {
     "softmax": """
+        peaks = T.alloc_buffer((span,), work)
+        for c in T.vectorized(span):
+            peaks[c] = T.min_value(work)
+        for part in range(n // span):
+            for c in T.vectorized(span):
+                # One instruction, where T.max takes three. A NaN reaches the result through its share.
+                candidate, best = T.cast(x[i, part * span + c], work), peaks[c]
+                peaks[c] = candidate if candidate > best else best
         largest = T.min_value(work)
-        for j in T.vectorized(n):
-            largest = T.max(largest, T.cast(x[i, j], work))
+        for c in T.vectorized(span):
+            largest = T.max(largest, peaks[c])
+        for j in T.vectorized(n % span):
+            largest = T.max(largest, T.cast(x[i, n // span * span + j], work))
         shift = largest
         total = T.cast(0, work)
-        wide = out if dtype == work else T.alloc_buffer((n,), work)
+        wide = out if in_place else T.alloc_buffer((n,), work)
         for j in T.vectorized(n):
+            T.prefetch(x[i + 1, j])
             share = decay(T.cast(x[i, j], work) - shift)
-            wide[(i, j) if dtype == work else j] = share
+            wide[(i, j) if in_place else j] = share
             total += share
         factor = 1 / total
         for j in T.vectorized(n):
-            out[i, j] = wide[(i, j) if dtype == work else j] * factor
+            out[i, j] = wide[(i, j) if in_place else j] * factor
 """,
     "rms_norm": """
         squares = T.cast(0, work)
@@ -52,6 +65,7 @@ _BODIES = {
             squares += T.cast(x[i, j], work) * T.cast(x[i, j], work)
         factor = T.cast(T.rsqrt(T.float64(squares) / T.float64(n) + eps), work)
         for j in T.vectorized(n):
+            T.prefetch(x[i + 1, j])
             scaled = T.cast(x[i, j], work) * factor
             out[i, j] = scaled * T.cast(weight[j], work) if has_weight else scaled
 """,
@@ -72,6 +86,7 @@ _BODIES = {
         factor = T.cast(T.rsqrt(T.max(squares * inverse - rest * rest, 0.0) + eps), work)
         correction = T.cast(-rest * factor, work)
         for j in T.vectorized(n):
+            T.prefetch(x[i + 1, j])
             normal = (T.cast(x[i, j], work) - mean) * factor + correction
             scaled = normal * T.cast(weight[j], work) if has_weight else normal
             out[i, j] = scaled + T.cast(bias[j], work) if has_bias else scaled
@@ -80,11 +95,14 @@ _BODIES = {
 
 
 @cache
-def row_kernel(name: str, dtype: str, weight: str | None, bias: str | None) -> Kernel:
+def row_kernel(name: str, dtype: str, weight: str | None, bias: str | None, *, streams: bool) -> Kernel:
+    """With `streams`, the result goes past the caches, which saves reading its memory first."""
     vectors = "".join(f"{v}: T.Buffer((n,), '{kind}'), " for v, kind in (("weight", weight), ("bias", bias)) if kind)
     header = _HEADER.format(name=name, vectors=vectors, scalars="" if name == "softmax" else ", eps: T.float64")
-    constants = {"dtype": dtype, "work": working_type(dtype), "has_weight": weight, "has_bias": bias, "decay": decay}
-    return build(header + _BODIES[name], "m n", constants, cpu_target("cpu"))
+    cpu, work = cpu_target("cpu"), working_type(dtype)
+    constants = {"dtype": dtype, "work": work, "has_weight": weight, "has_bias": bias, "decay": decay}
+    shape = {"span": 4 * cpu.lanes(dtypes.BYTES[work]), "streams": streams, "in_place": dtype == work and not streams}
+    return build(header + _BODIES[name], "m n", constants | shape, cpu)
 
 
 @lru_cache(PLANS_KEPT)
@@ -110,7 +128,9 @@ def plan_rows(
     scalars = () if name == "softmax" else (eps,)
     if gpu:
         return rows_launch(name, shape, dtype, tuple(kinds), scalars, gpu)
-    kernel = row_kernel(name, dtype, *kinds)
+    # Both are compiled at once, so that no later size waits.
+    cached, streamed = (row_kernel(name, dtype, *kinds, streams=streams) for streams in (False, True))
+    kernel = streamed if math.prod(shape) * dtypes.BYTES[dtype] > cpu_target("cpu").l3_bytes else cached
     if len(shape) == 2:
         return Launch(kernel, shape, dtype, scalars)
     matrix = math.prod(shape[:-1]), shape[-1]
