@@ -16,7 +16,7 @@ from tilewright.ir.stmt import Block, loads, variables
 from tilewright.schedule.common import plain_nest
 from tilewright.schedule.staging import operands_of
 
-# Up to this many rows, packing the large operand costs more than it saves.
+# Up to this many rows, packing the large operand costs more than it saves; up to twice as many, if it is transposed.
 _FEW_ROWS = 24
 # The limit of each size variant, and the size that it is planned for.
 _VARIANTS = ((_FEW_ROWS, 12), (512, 512))
@@ -79,7 +79,7 @@ def _problem(planner: Planner, block: Block) -> Problem | None:
         rows, columns = min(reversed(pairs), key=waste)
         few, many = sorted((rows, columns), key=sizes.__getitem__)
         forms = ["outer", "dot"] if is_deep and _streams_along(block, depth, many) else ["outer"]
-        default = "dot" if "dot" in forms and sizes[few] <= min(_FEW_ROWS, sizes[depth] // 16) else "outer"
+        default = "dot" if "dot" in forms and sizes[few] <= min(2 * _FEW_ROWS, sizes[depth] // 16) else "outer"
         if planner.knobs.choose(f"{block.name}.form", default, forms) == "dot":
             return Problem(block.name, sizes, few, many, depth, "dot")
         if sizes[few] <= _FEW_ROWS and sizes[many] >= 8 * lanes and _streams_along(block, many, many):

@@ -64,7 +64,7 @@ def tile_as_dots(planner: Planner, problem: Problem) -> None:
     packed = divisors[0] if divisors and divisors[0] <= 8 else 1
     repeats = min(math.lcm(lanes * packed, *divisors), _LONGEST_PERIOD) // (lanes * packed) or 1
     free = planner.cpu.vector_registers - 1 - (cost_of(term) > 1) * min(cost_of(term) + len(loads(term)), 8)
-    mr = min(range(1, 5), key=lambda rows: math.ceil(problem.m / rows) * (max(rows, 2.2) + 0.3 + 0.2 * (rows > 3)))
+    mr = min(range(1, 5), key=lambda rows: math.ceil(problem.m / rows) * (max(rows, 2.2) + 0.3 + 0.9 * (rows > 3)))
     mr = knobs.choose(f"{name}.mr", mr, {rows for rows in (1, 2, 3, 4) if rows <= problem.m})
     nr = knobs.choose(
         f"{name}.nr",

@@ -135,9 +135,6 @@ def tile_as_outer_products(planner: Planner, problem: Problem) -> None:
         steps[-1], within = sch.split(steps[-1], [None, instruction.depth])
         vector, lane = sch.split(j2, [None, instruction.lanes])
         tile, lanes = [i2, vector], [lane, within]
-    if tiling.unroll > 1:
-        steps[-1], repeated = sch.split(steps[-1], [None, tiling.unroll])
-        tile = [repeated, *tile]
     middle = [i1, j1] if tiling.order == "rows" else [j1, i1]
     sch.reorder(*outer, i0, j0, *blocked, *middle, *steps, *tile, *lanes)
     fused = attach_epilogues(planner, finish, j0 if blocked else middle[-1], unroll=not blocked)
@@ -155,6 +152,8 @@ def tile_as_outer_products(planner: Planner, problem: Problem) -> None:
         *(step for step in steps[1:] if planner.extent(step) <= 3 and not variables(planner.loop(step).stmt.extent)),
     ):
         sch.unroll(loop)
+    if tiling.unroll > 1 and planner.extent(steps[-1]) >= 4 * tiling.unroll:
+        sch.annotate(steps[-1], "unroll_count", tiling.unroll)
     sch.vectorize(init_lanes)
     if instruction:
         sch.tensorize(lanes[0], instruction.name)

@@ -21,6 +21,7 @@ from tilewright.schedule.staging import operands_of
 
 _PACKINGS = ("none", "tile", "whole")
 _LATENCY = 4
+_TALLEST_BLOCK, _WIDEST_BLOCK = 1056, 1024
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def _register_tile(planner: Planner, problem: Problem, lanes: int, spare: int) -
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
-        step = max(rows * vectors / 2, _LATENCY + 1) + 0.15 * (rows + 1.5 * vectors)
+        step = max(rows * vectors / 2, _LATENCY + 1) + 0.15 * (rows + 4 * vectors)
         return math.ceil(problem.m / rows) * math.ceil(problem.n / (vectors * lanes)) * step
 
     free = planner.cpu.vector_registers - 1 - spare
@@ -104,20 +105,20 @@ def _is_shared_by_batches(block: Block, problem: Problem, axis: Var | None) -> b
 
 
 def _streaming_blocks(cpu: CpuTarget, facts: _Facts, mr: int, nr: int, shares: int) -> tuple[int, int, int]:
-    """A few rows of the large operand at a time stream past accumulators that stay in the first-level cache."""
-    kc = facts.k if facts.k <= 32 or facts.n * facts.width <= 512 else 16
-    columns = max(cpu.l1_bytes // (2 * facts.width * facts.m), nr)
+    """A few rows of the large operand at a time stream past accumulators that stay in the second-level cache."""
+    kc = facts.k if facts.k <= 32 or facts.n * facts.width <= 512 else 8
+    columns = max(cpu.l2_bytes // (4 * facts.width * facts.m), nr)
     return even_blocks(facts.m, facts.m + mr, mr), even_blocks(facts.n, columns, nr, shares), kc
 
 
 def _packed_blocks(cpu: CpuTarget, facts: _Facts, mr: int, nr: int, shares: int) -> tuple[int, int, int]:
     """A block of packed columns fills half of the second-level cache, and strips of rows pass over it."""
-    kc = min(facts.k, cpu.l1_bytes // (nr * facts.width))
+    kc = even_blocks(facts.k, 2 * cpu.l1_bytes // (nr * facts.width), 1)
     most = max(cpu.l2_bytes // (2 * kc * facts.width), nr)
-    if facts.n >= shares * 4 * nr and facts.m <= 4 * most:
-        return even_blocks(facts.m, facts.m + mr, mr), even_blocks(facts.n, most, nr, shares), kc
-    mc = even_blocks(facts.m, most, mr, shares)
-    return mc, even_blocks(facts.n, 1024, nr, math.ceil(shares / math.ceil(facts.m / mc))), kc
+    if facts.n >= shares * 4 * nr:
+        nc = even_blocks(facts.n, min(most, _WIDEST_BLOCK), nr, shares)
+        return even_blocks(facts.m, _TALLEST_BLOCK, mr), nc, kc
+    return even_blocks(facts.m, max(most, 32 * mr), mr, shares), even_blocks(facts.n, most, nr), kc
 
 
 def choose_tiling(planner: Planner, problem: Problem, instruction: DotProduct | None) -> Tiling:
@@ -133,14 +134,15 @@ def choose_tiling(planner: Planner, problem: Problem, instruction: DotProduct | 
 
     mr, nr = _register_tile(planner, problem, lanes, _spare_registers(planner, update_of(block)))
     mr = size("mr", mr, (rows for rows in (2, 3, 4, 5, 6, 8, 12, 14) if rows <= m))
-    nr = size("nr", nr, (vectors * lanes for vectors in (1, 2, 3, 4)), lanes)
+    nr = size("nr", min(nr, 4 * lanes) if n > 8 * lanes else nr, (vectors * lanes for vectors in (1, 2, 3, 4)), lanes)
     # With few rows, each column is used too seldom to be worth packing.
     streams = problem.rows is None or (m <= 2 * mr and _reads_directly(block, problem.columns, problem.columns))
     threads = planner.threads if problem.is_worth_threads(planner) else 1
     shares = math.ceil(size("tasks", threads, (threads, 2 * threads, 4 * threads)) / facts.batch)
     mc, nc, kc = (_streaming_blocks if streams else _packed_blocks)(cpu, facts, mr, nr, shares)
     mc, nc = size("mc", mc, around(mc, mr, m), mr), size("nc", nc, around(nc, nr, n), nr)
-    kc = even_blocks(k, kc, 16 if facts.inner == 1 and kc < k else group * facts.inner)
+    step = min(kc, 16) if facts.inner == 1 and kc < k else group * facts.inner
+    kc = even_blocks(k, kc + step - 1, step)
     kc = size("kc", kc, around(kc, 16 * facts.inner, k) | {k}, group * facts.inner)
 
     def packing(knob: str, axis: Var | None, *, direct: bool, reused: bool) -> str:
@@ -151,7 +153,9 @@ def choose_tiling(planner: Planner, problem: Problem, instruction: DotProduct | 
 
     direct = problem.rows is None or _reads_directly(block, problem.rows, block.axes_of("reduce")[-1].var)
     rows = packing("pack_rows", problem.rows, direct=direct, reused=nc < min(n, 512))
-    columns = packing("pack_columns", problem.columns, direct=streams, reused=mc < m)
-    order = "rows" if nc * kc * width <= cpu.l2_bytes // 2 else "columns"
+    columns = packing("pack_columns", problem.columns, direct=streams, reused=mc < min(m, _TALLEST_BLOCK // 2))
+    order = "rows" if nc * kc * width <= cpu.l2_bytes * 0.6 and not streams else "columns"
     order = planner.knobs.choose(f"{problem.name}.order", order, ("rows", "columns"))
-    return Tiling(mr, nr, mc, nc, kc // facts.inner, order, rows, columns, size("unroll", 1, (1, 2, 4)))
+    is_short_step = not (instruction or streams or _spare_registers(planner, update_of(block)) > 2)
+    unroll = size("unroll", 4 if is_short_step else 1, (1, 2, 4))
+    return Tiling(mr, nr, mc, nc, kc // facts.inner, order, rows, columns, unroll)

@@ -5,26 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright import ops
 from tilewright.bench.cases import GROUPS, Case, Group
+from tilewright.bench.memory import attention_memory
 from tilewright.bench.peers import PEERS, Call, ours, same_threads
 from tilewright.errors import ArgumentError
 from tilewright.hardware import host_cpu, thread_count
 from tilewright.ir import dtypes
-from tilewright.tuning.ceilings import bandwidth_ceiling, fma_ceiling
-from tilewright.tuning.timer import Timing, measure
+from tilewright.tuning.ceilings import bandwidth_ceiling, fma_loop
+from tilewright.tuning.timer import Timing, interleaved, measure
 from tilewright.version import __version__
 
 FORMAT_VERSION = 1
@@ -95,12 +93,16 @@ def _rotation(first: Call, prepare: Callable[[], Call], copies: int) -> Call:
     return lambda: next(calls)()
 
 
-def _ceiling(case: Case, seconds: float) -> tuple[str, float]:
+def _ceiling(case: Case, call: Call) -> tuple[str, float]:
     """The ceiling that the case comes nearest to, and its share of that. Pairs of int16 take one float32's place."""
-    arithmetic = case.operations / seconds / (fma_ceiling() * (2 if case.is_exact else 1))
+    loop, operations = fma_loop()
+    # A core's clock drifts, so the call and the loop of multiply-adds take turns.
+    times = interleaved({OURS: call, "loop": loop}, rounds=5, seconds=0.02)
+    arithmetic = times[OURS].speedup_over(times["loop"]).median * case.operations / operations / (1 + case.is_exact)
     memory = 0.0
     if case.operations < _COMPUTE_BOUND * case.traffic:
-        memory = case.traffic / seconds / bandwidth_ceiling(case.traffic * _copies(case, case.dtype))
+        ceiling = max(bandwidth_ceiling(case.traffic * _copies(case, case.dtype)) for _ in range(2))
+        memory = case.traffic / times[OURS].median / ceiling
     return ("2×FMA" if case.is_exact else "FMA", arithmetic) if arithmetic >= memory else ("bandwidth", memory)
 
 
@@ -142,7 +144,7 @@ def run_case(case: Case, peers: Sequence[str], rounds: int, duration: float = 0.
         result.fastest_peer = fastest = min(finalists, key=lambda peer: ratios[peer].median)
         result.ratio, result.spread = ratios[fastest].median, ratios[fastest].spread
     _settle()
-    result.ceiling, result.ceiling_share = _ceiling(case, timings[OURS].median)
+    result.ceiling, result.ceiling_share = _ceiling(case, calls[OURS])
     return result
 
 
@@ -160,27 +162,6 @@ def summary(group: Group, results: Sequence[Result]) -> dict[str, Any]:
         "met": met,
         "cases": [asdict(each) for each in results],
     }
-
-
-def attention_memory(length: int) -> int | None:
-    """How far one head's call raises the process's peak memory, given its output. None where Linux cannot say."""
-
-    def peak() -> int:
-        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-        if not found:
-            raise OSError
-        return int(found[1]) * 1024
-
-    q, k, v = Case("attention", (1, length, 64)).inputs()
-    out = q.copy()
-    ops.attention(q[:, :, :1], k, v)
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-        before = peak()
-        ops.attention(q, k, v, out=out)
-        return max(peak() - before, 0)
-    except OSError:
-        return None
 
 
 def chosen(kind: str, given: Sequence[str], known: Sequence[str]) -> list[str]:

@@ -65,14 +65,20 @@ def _best_seconds(function: Callable[[], object], seconds: float) -> float:
     return min(measure(function, rounds=5, seconds=seconds / 5).samples)
 
 
-def fma_ceiling(dtype: str = "float32") -> float:
-    """Operations a second on all threads, counting a multiply-add as two. Types other than float64 use float32's."""
+def fma_loop(dtype: str = "float32") -> tuple[Callable[[], object], int]:
+    """A call that does nothing but multiply-adds on all threads, and its operations, counting each as two."""
     dtype = "float64" if dtypes.named(dtype) == "float64" else "float32"
     cpu, tasks = cpu_target("cpu"), thread_count()
     lanes, chains = cpu.lanes(dtypes.BYTES[dtype]), cpu.vector_registers * 3 // 4
     kernel = _kernel(_FMA, dtype=dtype, lanes=lanes, chains=chains)
     state, factor = np.ones((tasks, chains, lanes), dtype), np.full(lanes, 0.5, dtype)
-    return 2 * state.size * _STEPS / _best_seconds(lambda: kernel(state, factor, _STEPS), 0.2)
+    return lambda: kernel(state, factor, _STEPS), 2 * state.size * _STEPS
+
+
+def fma_ceiling(dtype: str = "float32") -> float:
+    """Operations a second on all threads. Types other than float64 use float32's."""
+    call, operations = fma_loop(dtype)
+    return operations / _best_seconds(call, 0.2)
 
 
 def bandwidth_ceiling(working_set_bytes: int) -> float:
