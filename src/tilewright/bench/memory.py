@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,8 @@ if __name__ == "__main__":
     q, k, v = Case("attention", (1, int(sys.argv[1]), 64)).inputs()
     out = q.copy()
     ops.attention(q[:, :, :1], k[:, :, :1], v[:, :, :1])
+    # Freed memory that is still resident would hide what the call takes.
+    ctypes.CDLL(None).malloc_trim(0)
     before = _resident_bytes()
     # A thread keeps its scratch memory after the call.
     ops.attention(q, k, v, out=out)

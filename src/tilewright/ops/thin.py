@@ -93,7 +93,7 @@ def thin_tiles(product: Product, cpu: CpuTarget, *, one_row: bool) -> ThinTiles:
     span = min(8 * lanes, PANEL_STEP * nr) if one_row else nr
     if product.axes != "panels":
         return ThinTiles(height, span, 8 if one_row else 16, span * max(512 // span, 1))
-    ahead = 0 if one_row else 4096 // (nr * dtypes.BYTES[product.weight_dtype])
+    ahead = 0 if one_row else 2048 // (nr * dtypes.BYTES[product.weight_dtype])
     return ThinTiles(height, span, DEPTH_STEP, span, ahead)
 
 

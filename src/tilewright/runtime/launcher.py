@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import ArgumentError, ScratchError, Span, TilewrightError
 from tilewright.hardware import thread_count
 from tilewright.ir import dtypes, scalars
@@ -43,13 +45,28 @@ class Launcher:
         parameters = [(_role(func, param), abi.dl_type(param.dtype)) for param in func.params]
         threads = self._threads = thread_count()
         self._symbol = symbol
+        self._types = [dtypes.NUMPY[param.dtype] if isinstance(param, Buffer) else None for param in func.params]
         self.fast = host.entry(self.library, f"{symbol}_packed", parameters, threads, trusted=False)
         self._vouched = host.entry(self.library, f"{symbol}_packed", parameters, threads, trusted=True)
+
+    def _has_exact_types(self, arguments: Sequence[Any]) -> bool:
+        """The buffer protocol cannot name bfloat16, so the entry declines such an array until its type is seen."""
+
+        def is_exact(value: Any, dtype: np.dtype[Any] | None) -> bool:
+            if dtype is None:
+                return type(value) is float or (type(value) is int and value >= 0)
+            # A PyTorch tensor never goes by that protocol, and always tells the kernel its own type.
+            return bool(value.dtype == dtype) if type(value) is np.ndarray else self._host.is_torch_tensor(value)
+
+        return len(arguments) == len(self._types) and all(map(is_exact, arguments, self._types))
 
     def recover(
         self, failure: tuple[int, int, int] | None, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> None:
         """Finish a call that the fast path declined or (with no failure) never tried, or raise its error."""
+        is_declined = failure and failure[0] == abi.BAD_ARGUMENT
+        if is_declined and self._has_exact_types(arguments) and (failure := self._vouched(*arguments)) is None:
+            return
         if failure is None or failure[0] == abi.BAD_ARGUMENT:
             arguments = in_order(self._func, arguments, keywords)
             if (self._host.adopt_torch() or keywords) and (failure := self.fast(*arguments)) is None:

@@ -87,6 +87,10 @@ class Host:
         function: Entry = _new_function(ctypes.addressof(self._method), table, owner)
         return function
 
+    def is_torch_tensor(self, value: object) -> bool:
+        """Whether the entry reads the value through PyTorch's own exchange function."""
+        return id(type(value)) in self._torch[:2]
+
     def torch_parallel_for(self) -> int:
         """The address of the `parallel_for` that runs on PyTorch's threads, or else of the pool's."""
         return self._parallel_fors[bool(self._openmp[2])]
