@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import random
 import statistics
 import sys
 import time
@@ -19,7 +20,7 @@ from tilewright.resharding.routes import planned
 from tilewright.tuning.timer import Timing, seconds_per_call
 
 QUICK = "--quick" in sys.argv
-SIDE, ROUNDS, MOVES = (32, 1, 3) if QUICK else (256, 7, 200)
+SIDE, ROUNDS, MOVES = (32, 1, 3) if QUICK else (256, 21, 200)
 CASES = [
     (P("y", None, "x"), P(None, ("x", "y"), None)),
     (P("x"), P(None, "y")),
@@ -41,7 +42,8 @@ def fresh_timings(ways, original):
     """Interleaved, each call on a new source: JAX keeps an array's host copy, which would flatter a second call."""
     renew, names, samples = jax.jit(lambda x: x + 1), list(ways), {name: [] for name in ways}
     for number in range(ROUNDS + 1):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
+        # A call's time depends on the memory that the one before it freed, so no way always follows the same one.
+        for name in random.Random(number).sample(names, len(names)):
             source = renew(original).block_until_ready()
             samples[name].append(seconds_per_call(lambda way=ways[name], x=source: way(x).block_until_ready()))
     return {name: Timing(tuple(times[1:])) for name, times in samples.items()}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.errors import ScriptError
@@ -17,15 +17,25 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 ALL = (BOOL, *SIGNED, *UNSIGNED, *FLOATS)
 
-NUMPY: dict[str, np.dtype[Any]] = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ALL}
-BYTES = {name: dtype.itemsize for name, dtype in NUMPY.items()}
+
+class _NumpyTypes(dict[str, np.dtype[Any]]):
+    """`ml_dtypes` takes longer to import than all of Tilewright, so bfloat16 is looked up only when it is needed."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        if name != "bfloat16":
+            raise KeyError(name)
+        return self.setdefault(name, np.dtype(importlib.import_module("ml_dtypes").bfloat16))
+
+
+NUMPY = _NumpyTypes({name: np.dtype(name) for name in ALL if name != "bfloat16"})
+BYTES = {name: 2 if name in HALVES else NUMPY[name].itemsize for name in ALL}
 BITS = {name: 8 * size for name, size in BYTES.items()}
 LIMITS = {BOOL: (0, 1)} | {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in SIGNED + UNSIGNED}
 
 
 def float_limits(dtype: str) -> Any:
     """NumPy's `finfo`, for bfloat16 too."""
-    return ml_dtypes.finfo(NUMPY[dtype])  # type: ignore[no-untyped-call]
+    return (importlib.import_module("ml_dtypes") if dtype == "bfloat16" else np).finfo(NUMPY[dtype])
 
 
 def is_float(dtype: str) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.layout.indices import LayoutError, brief, integer, integers, items
@@ -29,6 +28,9 @@ def element_bytes(dtype: Any) -> int:
     """The size of a NumPy or `ml_dtypes` type, or of one under its GPU name, where "f8" has 8 bits and "float" 32."""
     if isinstance(dtype, str) and dtype in _SHORT_NAMES:
         return _SHORT_NAMES[dtype]
+    # It is slow to import, and NumPy knows its types by name only afterwards.
+    import ml_dtypes
+
     try:
         found = np.dtype(dtype)
         if isinstance(dtype, str) and len(dtype) <= 2:

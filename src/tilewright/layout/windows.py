@@ -6,9 +6,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, DTypeLike
 
 from tilewright.layout.distribution import Distributed, TileDistribution, make_static_tile_distribution
@@ -25,6 +27,14 @@ from tilewright.layout.indices import (
 )
 from tilewright.layout.threads import get_global_thread_position
 from tilewright.layout.views import TensorView, checked_origin
+
+
+@lru_cache(8)
+def _offsets(distribution: TileDistribution, strides: tuple[int, ...]) -> tuple[np.ndarray, int]:
+    """Where each thread's registers lie in a tile of these strides, and how far the tile reaches."""
+    places = np.unravel_index(distribution.element_table, distribution.x_lengths)
+    reach = sum((length - 1) * stride for length, stride in zip(distribution.x_lengths, strides, strict=True))
+    return np.tensordot(strides, places, 1), reach + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +117,11 @@ class TileWindow:
 
     def load_all(self) -> np.ndarray:
         """Every thread's registers, in an array with an axis for each P and a last one for the register."""
-        table = self.tile_distribution.element_table
         tile = self.tensor_view.read_box(self.origin, self.tile_distribution.x_lengths)
-        return np.reshape(tile.ravel()[table], self._all_shape)
+        if tile.flags.c_contiguous or any(stride < 0 or stride % tile.itemsize for stride in tile.strides):
+            return np.reshape(tile.ravel()[self.tile_distribution.element_table], self._all_shape)
+        table, span = _offsets(self.tile_distribution, tuple(stride // tile.itemsize for stride in tile.strides))
+        return np.reshape(as_strided(tile, (span,), (tile.itemsize,))[table], self._all_shape)
 
     def store_all(self, values: ArrayLike) -> None:
         """The inverse of `load_all`. Of an element's replicas, the last thread's is kept."""

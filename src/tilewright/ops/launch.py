@@ -121,7 +121,7 @@ def _write(operator: str, launch: Launch, inputs: list[Array], out: Array) -> No
         target = as_numpy("out", out, is_output=True)
         if not target.flags.writeable or any(n > 1 and not s for n, s in zip(out.shape, target.strides, strict=True)):
             raise ArgumentError(f"{operator}: `out` is read-only or a broadcast view; expected a writable array")
-        launch.kernel(*inputs, result := np.empty(launch.output_view, launch.dtype), *launch.scalars)
+        launch.kernel(*inputs, result := np.empty(launch.output_view, dtypes.NUMPY[launch.dtype]), *launch.scalars)
         target[...] = result.reshape(launch.shape)
 
 

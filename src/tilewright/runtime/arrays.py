@@ -13,7 +13,7 @@ from tilewright.ir import dtypes
 from tilewright.runtime import abi
 from tilewright.runtime.loader import capsule_pointer
 
-_TYPES = {abi.dl_type(name): dtype for name, dtype in dtypes.NUMPY.items()}
+_TYPES = {abi.dl_type(name): name for name in dtypes.ALL}
 _DEVICES = {2: "cuda", 4: "opencl", 7: "vulkan", 8: "metal", 10: "rocm", 13: "cuda", 14: "oneapi"}
 _HOST_DEVICES = (abi.DL_CPU, 3, 11)
 _READ_ONLY = 1
@@ -30,7 +30,7 @@ class Exported:
         tensor = abi.DLTensor.from_address(address + 32 * versioned)
         if tensor.dtype not in _TYPES:
             raise ArgumentError(f"parameter `{name}`: got an array whose element type kernels do not have")
-        self.dtype = _TYPES[tensor.dtype]
+        self.dtype = dtypes.NUMPY[_TYPES[tensor.dtype]]
         if not tensor.data and all(tensor.shape[axis] for axis in range(tensor.ndim)):
             raise ArgumentError(f"parameter `{name}`: expected an array with memory behind it, got one without")
         width = self.dtype.itemsize

@@ -99,8 +99,9 @@ def _current_stream(library: str | None, ordinal: int) -> int:
 
 def _tensor(name: str, tensor: Any) -> DeviceArray:
     """A tensor is already on the stream in use, and describes itself in a fraction of DLPack's time."""
-    if (dtype := dtypes.NUMPY.get(str(tensor.dtype).removeprefix("torch."))) is None:
+    if (kind := str(tensor.dtype).removeprefix("torch.")) not in dtypes.ALL:
         raise ArgumentError(f"parameter `{name}`: got an array whose element type kernels do not have")
+    dtype = dtypes.NUMPY[kind]
     if not (address := tensor.data_ptr()) and tensor.numel():
         raise ArgumentError(f"parameter `{name}`: expected an array with memory behind it, got one without")
     strides = tuple([step * dtype.itemsize for step in tensor.stride()])
