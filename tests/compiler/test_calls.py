@@ -229,3 +229,18 @@ def test_the_disk_cache_serves_and_survives_damage(monkeypatch, tmp_path):
     entry.write_bytes(entry.read_bytes()[:-9] + b"scribbled")
     assert [count_after_a_call(tmp_path), count_after_a_call(tmp_path)] == [2, 2]
     assert count_after_a_call(entry / "cannot be a folder") == 3
+
+
+def test_a_two_byte_array_is_not_taken_for_bfloat16():
+    kernel, halves = tw.compile(T.parse(SCALE, {"dtype": "bfloat16"})), array(np.ones((64, 512)), "bfloat16")
+    for other in ("float16", "uint16"):
+        with pytest.raises(tw.ArgumentError, match=f"expected dtype bfloat16, got {other}"):
+            kernel(halves, 2, np.zeros((64, 512), other))
+
+
+def test_an_unaligned_input_is_read_in_place(monkeypatch):
+    kernel, values = tw.compile(T.parse(SCALE, {"dtype": "float32"})), np.arange(64 * 512, dtype=np.float32)
+    odd = np.frombuffer(b"\0" + values.tobytes(), np.float32, offset=1).reshape(64, 512)
+    monkeypatch.setattr("tilewright.runtime.launcher.prepared", None)
+    kernel(odd, 2, result := np.empty((64, 512), np.float32))
+    np.testing.assert_array_equal(result.ravel(), 2 * values)

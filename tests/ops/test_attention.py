@@ -49,6 +49,12 @@ def test_an_additive_mask_that_is_the_same_for_all_queries():
         check(*operands(queries, keys), mask=mask)
 
 
+def test_a_sliding_window_whose_hidden_keys_are_skipped():
+    distance = torch.arange(600)[:, None] - torch.arange(600)
+    check(*operands(600, 600), mask=(distance >= 0) & (distance < 100), causal=True)
+    check(*operands(600, 600), mask=(distance > 300) | (distance == -299), causal=True)
+
+
 def test_half_precision_with_wide_heads():
     for lengths in [(1, 50), (40, 150)]:
         check(*operands(*lengths, heads=1, shared=1, dim=80, value_dim=72, dtype=torch.bfloat16), tolerance=8e-3)

@@ -13,6 +13,7 @@ from tilewright.ops.blocked import block_limits, blocked_kernel, task_shape
 from tilewright.ops.product import Product, register_tile
 
 SIZES = [(1, 70, 45), (1, 1, 1), (3, 130, 64), (16, 17, 530), (17, 1, 3), (22, 49, 513), (67, 300, 1100), (1100, 20, 9)]
+SIZES += [(20, 40, 2049)]
 EMPTY = [(0, 5, 4), (3, 0, 4), (40, 0, 4), (1, 5, 0), (40, 5, 0)]
 rng = np.random.default_rng(0)
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.hardware import cpu_target
 from tilewright.ops import recycling
 
 PAIRS = {
@@ -83,3 +84,12 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(tw.ArgumentError, match=message):
             call()
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_result_larger_than_the_cache(name):
+    ours, reference = PAIRS[name]
+    x, w, b = operands((7, 1004))
+    copies = cpu_target("cpu").l3_bytes // x.nbytes + 1
+    found = ours(x.repeat(copies, 1), w, b).view(copies, *x.shape)
+    assert (found - reference(x.double(), w.double(), b.double()).float()).abs().max() < 1e-5

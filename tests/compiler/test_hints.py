@@ -27,3 +27,22 @@ def test_a_hint_is_emitted_unchecked_and_survives_a_schedule():
 def test_only_a_parameter_can_be_prefetched():
     with pytest.raises(tw.ScriptError, match="one element of a parameter"):
         T.parse("def f(B: T.Buffer((4,))):\n X = T.alloc_buffer((4,))\n T.prefetch(X[0])")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_streaming_and_unrolling_keep_the_result_at_any_length_and_alignment(dtype):
+    kernel = tw.compile(
+        T.parse(f"""
+n = T.int64()
+def f(A: T.Buffer((n, 40), "{dtype}"), B: T.Buffer((n, 40), "{dtype}")):
+    T.func_attr({{"stream_outputs": True}})
+    for i in T.serial(n, annotations={{"unroll_count": 4}}):
+        for j in T.vectorized(40):
+            B[i, j] = A[i, j] * 2
+""")
+    )
+    assert kernel.source("llvm").count("!nontemporal") >= 4 or dtype == "float16"
+    for rows, shift in [(0, 0), (3, 1), (9, 4), (8, 8)]:
+        a, memory = np.arange(rows * 40).astype(dtype).reshape(rows, 40), np.zeros(rows * 40 + 16, dtype)
+        kernel(a, memory[shift : shift + a.size].reshape(a.shape))
+        np.testing.assert_array_equal(memory, np.r_[np.zeros(shift), 2 * a.ravel(), np.zeros(16 - shift)])
