@@ -244,3 +244,27 @@ def test_an_unaligned_input_is_read_in_place(monkeypatch):
     monkeypatch.setattr("tilewright.runtime.launcher.prepared", None)
     kernel(odd, 2, result := np.empty((64, 512), np.float32))
     np.testing.assert_array_equal(result.ravel(), 2 * values)
+
+
+FRAGMENTED = """
+import ctypes, numpy as np, tilewright as tw
+from tilewright import script as T
+func = T.parse("def f(A: T.Buffer((64,))):\\n for i in T.vectorized(64): A[i] = T.exp(A[i])")
+tw.compile(func)
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+def reserve(size): return libc.mmap(None, ctypes.c_size_t(size), 0, 0x22, -1, ctypes.c_long(0))
+start = reserve(120 << 30)
+while reserve(4096) > start: pass
+for hole in range(1, 40):
+    libc.munmap(ctypes.c_void_p(start + hole * (3 << 30)), ctypes.c_size_t(4096))
+for kernel in [tw.compile(func) for _ in range(10)]:
+    kernel(a := np.ones(64, np.float32))
+    assert np.allclose(a, np.e)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
+def test_code_and_its_constants_stay_together_in_a_fragmented_address_space():
+    run = subprocess.run([sys.executable, "-c", FRAGMENTED], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr

@@ -68,7 +68,7 @@ def test_linear_on_tensors_with_leading_axes_and_in_place():
 
 
 def test_error_is_within_twice_pytorchs():
-    for m, n, k in [(1, 256, 4096), (8, 256, 4096), (64, 256, 768), (64, 64, 3072)]:
+    for m, n, k in [(1, 256, 4096), (8, 256, 4096), (64, 256, 512), (64, 256, 768), (64, 64, 3072)]:
         x, weight = normal(m, k), normal(n, k)
         exact, zeros = wide(x) @ wide(weight).T, np.zeros((m, n), np.float32)
         theirs = F.gelu(F.linear(torch.from_numpy(x), torch.from_numpy(weight))).numpy()

@@ -21,6 +21,7 @@ from tilewright.schedule.staging import operands_of
 
 _PACKINGS = ("none", "tile", "whole")
 _LATENCY = 4
+_SMALL_TILE_REGISTERS = 16
 _TALLEST_BLOCK, _WIDEST_BLOCK = 1056, 1024
 
 
@@ -156,6 +157,7 @@ def choose_tiling(planner: Planner, problem: Problem, instruction: DotProduct | 
     columns = packing("pack_columns", problem.columns, direct=streams, reused=mc < min(m, _TALLEST_BLOCK // 2))
     order = "rows" if nc * kc * width <= cpu.l2_bytes * 0.6 and not streams else "columns"
     order = planner.knobs.choose(f"{problem.name}.order", order, ("rows", "columns"))
-    is_short_step = not (instruction or streams or _spare_registers(planner, update_of(block)) > 2)
-    unroll = size("unroll", 4 if is_short_step else 1, (1, 2, 4))
+    # Unrolling pays for a small tile of FMAs with a register to spare. In any other it makes LLVM spill.
+    is_roomy = (mr + 1) * (nr // lanes) + 1 < _SMALL_TILE_REGISTERS and not _spare_registers(planner, update_of(block))
+    unroll = size("unroll", 4 if is_roomy and not streams else 1, (1, 2, 4))
     return Tiling(mr, nr, mc, nc, kc // facts.inner, order, rows, columns, unroll)

@@ -18,6 +18,9 @@ from tilewright.ir import dtypes
 from tilewright.ops.product import Product, register_tile
 from tilewright.tuning.blocks.candidates import tiles, up
 
+_LONGEST_CHAIN = 512
+"""Rounding error grows with the number of terms that one register adds up."""
+
 _KERNEL = """
 def blocked_product({parameters}, strips: T.uint16, panels: T.uint16, down: T.uint32, across: T.uint32):
     height = int(strips)
@@ -122,29 +125,36 @@ for j, v, square in T.grid(own_panels, nr // lanes, T.ceildiv(steps, side)):
                 )
 """
 _TILE = """
-sums = T.alloc_buffer((mr, nr), work)
-for r in T.unroll(mr):
-    for c in T.vectorized(nr):
-        sums[r, c] = 0
-for s in T.serial(steps, annotations={unrolling}):
-    if packed:
-        T.prefetch(weight[next_panel + j, next_step + T.min(i, spread - 1) * (depth // spread), s * (nr // spread)])
-    for r in T.unroll({rows}):
-        for v in T.unroll(nr // lanes):
-            if group > 1:
-                for c in T.serial(lanes, annotations=instruction):
-                    for g in range(group):
-                        sums[r, v * lanes + c] += (
-                            T.int32(rows[r, s * group + g]) * T.int32(staged[j, s, v * lanes + c, g])
-                        )
-            else:
-                for c in T.vectorized(lanes):
-                    left = rows[r, s] if stage_x else x[at(b, T.min(strip * mr + r, m - 1), first + s)]
-                    right = staged[j, s, v * lanes + c, 0] if stage_weight else weight[panel, first + s, v * lanes + c]
-                    sums[r, v * lanes + c] += left * right
-for r in T.unroll(mr):
-    for c in T.vectorized(nr):
-        tile[r, c] = sums[r, c]
+for run in range(T.ceildiv(steps, chain)):
+    sums = T.alloc_buffer((mr, nr), work)
+    for r in T.unroll(mr):
+        for c in T.vectorized(nr):
+            sums[r, c] = 0
+    for taken in T.serial(T.min(chain, steps - run * chain), annotations={unrolling}):
+        s = run * chain + taken
+        if packed:
+            T.prefetch(weight[next_panel + j, next_step + T.min(i, spread - 1) * (depth // spread), s * (nr // spread)])
+        for r in T.unroll({rows}):
+            for v in T.unroll(nr // lanes):
+                if group > 1:
+                    for c in T.serial(lanes, annotations=instruction):
+                        for g in range(group):
+                            sums[r, v * lanes + c] += (
+                                T.int32(rows[r, s * group + g]) * T.int32(staged[j, s, v * lanes + c, g])
+                            )
+                else:
+                    for c in T.vectorized(lanes):
+                        left = rows[r, s] if stage_x else x[at(b, T.min(strip * mr + r, m - 1), first + s)]
+                        place = v * lanes + c
+                        right = staged[j, s, place, 0] if stage_weight else weight[panel, first + s, place]
+                        sums[r, place] += left * right
+    if run > 0:
+        for r in T.unroll(mr):
+            for c in T.vectorized(nr):
+                sums[r, c] += tile[r, c]
+    for r in T.unroll(mr):
+        for c in T.vectorized(nr):
+            tile[r, c] = sums[r, c]
 """
 
 
@@ -213,6 +223,7 @@ def blocked_kernel(product: Product, cpu: CpuTarget) -> Kernel:
         _nest(_KERNEL, task=_nest(_TASK, block=block)),
         cpu,
         kc=kc,
+        chain=kc if product.work == "int32" else _LONGEST_CHAIN,
         spread=8,
         most_steps=2 * MAX_SIZE - 1,
         most_strips=most_strips,

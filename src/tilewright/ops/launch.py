@@ -27,7 +27,6 @@ Array = Any
 Shape = tuple[int, ...]
 Views = tuple[tuple[int, Shape | None, Shape], ...]
 PLANS_KEPT = 4096
-_UNROLLING = {"by_two": {"unroll_count": 2}, "by_four": {"unroll_count": 4}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +47,11 @@ class Launch:
 
 def build(text: str, sizes: str, constants: Mapping[str, Any], cpu: CpuTarget) -> Kernel:
     """Compile a kernel's text, in which the words of `sizes` are symbolic."""
+    # Unrolling pays for a small register tile of FMAs. In any other it makes LLVM spill.
+    pays = cpu.has_fma and cpu.vector_registers <= 16
+    unrolling = {name: {"unroll_count": n if pays else 1} for name, n in (("by_two", 2), ("by_four", 4))}
     declarations = "".join(f"{name} = T.int64()\n" for name in sizes.split())
-    return compile(script.parse(declarations + text, {**_UNROLLING, **constants}, file="<tw.ops>"), cpu)
+    return compile(script.parse(declarations + text, {**unrolling, **constants}, file="<tw.ops>"), cpu)
 
 
 def type_name(operator: str, name: str, dtype: object, allowed: Sequence[str] = dtypes.FLOATS) -> str:
