@@ -186,6 +186,8 @@ def task_shape(product: Product, cpu: CpuTarget, threads: int, batch: int, m: in
     least_work = 1 << 17
     # What it costs to bring in an element of each operand, in multiply-adds; and how far threads drift apart, in tasks.
     fetch_x, fetch_weight, drift = 5, 4 if product.axes == "panels" else 10, 0.1
+    # Tasks side by side may share a cache line of each row of the result.
+    shared_line = 1600 / k * (threads > 1 and not product.batched)
 
     (mr, nr), threads = register_tile(cpu, product.dtype), threads if batch * m * n * k >= least_work else 1
     strips, panels = max(tiles(m, mr), 1), max(tiles(n, nr), 1)
@@ -203,7 +205,8 @@ def task_shape(product: Product, cpu: CpuTarget, threads: int, batch: int, m: in
         down, across = tiles(strips, height), tiles(panels, width)
         tasks, parts = (batch * down, across) if product.batched else (down * across, 1)
         turns = (tiles(tasks, threads) + drift * (threads > 1)) * parts
-        return turns * (height * mr * width * nr + height * mr * fetch_x + width * nr * fetch_weight)
+        each_row = width * nr + fetch_x + shared_line * (across > 1)
+        return turns * (height * mr * each_row + width * nr * fetch_weight)
 
     height, width = min(itertools.product(sizes(strips, most_strips), sizes(panels, most_panels)), key=time)
     return height, width, tiles(strips, height), tiles(panels, width)
