@@ -16,6 +16,7 @@ from tilewright.errors import InternalError
 
 Entry = Callable[..., tuple[int, int, int] | None]
 _METH_FASTCALL = 0x80
+_NAME = "kernels"
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -32,15 +33,20 @@ class Library:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
-        # LLVM's own memory manager may put constants over 2 GiB from the code that names them, and then aborts.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+        # JITLink keeps an object's sections together. MCJIT aborts when they land over 2 GiB apart.
+        self._engine = llvm.create_lljit_compiler(machine, use_jit_link=True, suppress_errors=True)
+        # The code stays mapped while these live: the result of linking, and that of each look-up.
+        self._holders = [llvm.JITLibraryBuilder().add_object_img(code).add_current_process().link(self._engine, _NAME)]
+        self._addresses: dict[str, int] = {}
 
     def address(self, symbol: str) -> int:
-        if not (address := self._engine.get_global_value_address(symbol)):
-            raise InternalError(f"the object code does not define {symbol}")
-        return int(address)
+        if symbol not in self._addresses:
+            try:
+                self._holders.append(found := self._engine.lookup(_NAME, symbol))
+            except RuntimeError as error:
+                raise InternalError(f"cannot load {symbol}: {error}") from error
+            self._addresses[symbol] = int(found[symbol])
+        return self._addresses[symbol]
 
 
 class _MethodDef(ctypes.Structure):
