@@ -104,16 +104,20 @@ def cached(
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """Without `threads`, the function as it stands. With them, the best of `stored` that replays, else the rules."""
+    """Without `threads`, the function as it stands. With them, the best of `stored` that replays, else the rules.
+
+    `is_vetted` says that `checked` is known to pass the function unchanged. Its indices are proved or checked anyway.
+    """
 
     func: PrimFunc
     cpu: CpuTarget
     threads: int | None = None
     stored: Sequence[Record] = ()
+    is_vetted: bool = False
 
     @cached_property
     def outcome(self) -> Outcome:
-        placed = checked(self.func)
+        placed = self.func if self.is_vetted else checked(self.func)
         if self.threads is None:
             return Outcome(placed, lower(placed, self.cpu), AS_SCHEDULED)
         # A hit in the disk cache needs none of the rules, so they load only here.

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tilewright import script
-from tilewright.driver.compiler import compile
 from tilewright.driver.kernel import Kernel
+from tilewright.driver.recipes import Recipe
 from tilewright.errors import ArgumentError
 from tilewright.hardware import CpuTarget
 from tilewright.ir import dtypes
@@ -51,7 +51,9 @@ def build(text: str, sizes: str, constants: Mapping[str, Any], cpu: CpuTarget) -
     pays = cpu.has_fma and cpu.vector_registers <= 16
     unrolling = {name: {"unroll_count": n if pays else 1} for name, n in (("by_two", 2), ("by_four", 4))}
     declarations = "".join(f"{name} = T.int64()\n" for name in sizes.split())
-    return compile(script.parse(declarations + text, {**unrolling, **constants}, file="<tw.ops>"), cpu)
+    func = script.parse(declarations + text, {**unrolling, **constants}, file="<tw.ops>")
+    # Proving these loops free of races would be half of their compile time, so the tests do it.
+    return Recipe(func, cpu, is_vetted=True).kernel()
 
 
 def type_name(operator: str, name: str, dtype: object, allowed: Sequence[str] = dtypes.FLOATS) -> str:
