@@ -13,6 +13,7 @@ from tilewright.autoschedule.problem import Problem, attach_epilogues, fold_epil
 from tilewright.autoschedule.vectors import order_for_vectors, vectorize_block
 from tilewright.ir.expr import Binary, Const, Expr, Load, Var
 from tilewright.ir.stmt import loads, subexpressions, variables
+from tilewright.schedule.common import require
 from tilewright.schedule.reductions import update_of
 from tilewright.schedule.staging import operands_of
 
@@ -56,6 +57,23 @@ def _stage_small_operands(planner: Planner, problem: Problem, lanes: int, packed
         planner.done.add(name)
 
 
+def _pad_rows(planner: Planner, problem: Problem, mr: int) -> None:
+    """Give a symbolic number of rows whole tiles, so that the last one needs no test in its inner loop."""
+    sch, name = planner.sch, problem.name
+    block = planner.block(name).stmt
+    positions = [n for n, operand in enumerate(operands_of(block)) if problem.rows in variables(operand)]
+    require(all(problem.columns not in variables(operands_of(block)[n]) for n in positions), "an operand is large")
+    before = set(planner.open_blocks())
+    sch.pad_einsum(name, [mr if var is problem.rows else 1 for var in block.bindings])
+    reader = sch.get_consumers(name)[0].name
+    for added in [each for each in planner.open_blocks() if each not in before]:
+        if added == reader:
+            sch.compute_inline(added)
+        else:
+            vectorize_block(planner, added)
+            planner.done.add(added)
+
+
 def tile_as_dots(planner: Planner, problem: Problem) -> None:
     sch, name, knobs = planner.sch, problem.name, planner.knobs
     block = planner.block(name).stmt
@@ -75,7 +93,10 @@ def tile_as_dots(planner: Planner, problem: Problem) -> None:
         ContractionShape(name, problem.m, problem.n, problem.sizes[problem.depth], planner.cpu.vector_bytes // lanes)
     )
 
-    finish = fold_epilogue(planner, sch.isolate_reduction(name).name)
+    finish = sch.isolate_reduction(name).name
+    if mr > 1 and packed == 1 and any(axis.var is problem.rows and variables(axis.extent) for axis in block.axes):
+        planner.attempt(_pad_rows, planner, problem, mr)
+    finish = fold_epilogue(planner, finish)
     _stage_small_operands(planner, problem, lanes, packed)
     loops = loops_by_axis(planner, name)
     outer = [loops[axis.var] for axis in block.axes_of("spatial") if axis.var not in (problem.rows, problem.columns)]

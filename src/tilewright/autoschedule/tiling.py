@@ -157,7 +157,8 @@ def choose_tiling(planner: Planner, problem: Problem, instruction: DotProduct | 
     columns = packing("pack_columns", problem.columns, direct=streams, reused=mc < min(m, _TALLEST_BLOCK // 2))
     order = "rows" if nc * kc * width <= cpu.l2_bytes * 0.6 and not streams else "columns"
     order = planner.knobs.choose(f"{problem.name}.order", order, ("rows", "columns"))
-    # Unrolling pays for a small tile of FMAs with a register to spare. In any other it makes LLVM spill.
-    is_roomy = (mr + 1) * (nr // lanes) + 1 < _SMALL_TILE_REGISTERS and not _spare_registers(planner, update_of(block))
+    # Unrolling pays for a small tile with a register to spare, on a CPU with FMA. Otherwise it makes LLVM spill.
+    registers = (mr + 1) * (nr // lanes) + 1 + _spare_registers(planner, update_of(block))
+    is_roomy = cpu.has_fma and registers < _SMALL_TILE_REGISTERS and not instruction
     unroll = size("unroll", 4 if is_roomy and not streams else 1, (1, 2, 4))
     return Tiling(mr, nr, mc, nc, kc // facts.inner, order, rows, columns, unroll)
