@@ -38,6 +38,7 @@ fuzz-gpu: .venv-dev/ready
 bench: .venv-dev/ready
 	.venv-dev/bin/python benchmarks/compiler.py
 	.venv-dev/bin/tilewright bench
+	.venv-dev/bin/tilewright bench --models
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
