@@ -128,6 +128,14 @@ def test_a_copy_of_a_numpy_array_does_not_follow_it():
     assert not np.asarray(moved).any()
 
 
+def test_copies_do_not_share_the_sources_host_copy():
+    # Whether the runtime adopts that memory depends on its alignment, so many sources are tried.
+    for source in [put(on(XY, None, "x")) for _ in range(24)]:
+        for target in (on(XY), on(XY, "y")):
+            first, second = tw.reshard([source] * 2, target, may_alias=False, method="native")
+            assert not pointers(first) & pointers(second)
+
+
 @methods
 def test_the_same_array_twice_survives_donation(method):
     array = put(on(XY, "x"))

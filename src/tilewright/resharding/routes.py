@@ -124,7 +124,12 @@ def _may_share(array: Any, target: Any) -> bool:
     if _same_tiles_in_order(old, new, array.shape):
         return False
     # It reuses a tile that is in place already, and on the CPU its host copy of a replicated array is a view.
-    return array.is_fully_replicated or old.grid(array.shape) == new.grid(array.shape)
+    if array.is_fully_replicated or old.grid(array.shape) == new.grid(array.shape):
+        return True
+    # The source keeps its host copy, and the CPU adopts any aligned tile that is one run of it.
+    tile = [length // parts for length, parts in zip(array.shape, new.grid(array.shape), strict=True)]
+    inner = next((axis for axis, length in enumerate(tile) if length > 1), len(tile)) + 1
+    return _platform(target) == "cpu" and tuple(tile[inner:]) == array.shape[inner:]
 
 
 def _same_tiles_in_order(old: Tiling, new: Tiling, shape: Grid) -> bool:
