@@ -164,3 +164,14 @@ def test_attention(queries):
         attend, normal(2, queries, 4, 16).transpose(1, 2), normal(2, 2, 20, 16), normal(2, 2, 20, 16) * 2, mask
     )
     assert launches(made) == 3
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_pointwise_convolutions_are_products(layout):
+    first, second = torch.nn.Conv2d(5, 20, 1), torch.nn.Conv2d(20, 3, 1, stride=(2, 3), bias=False)
+
+    def block(x):
+        return second(first(x).relu()), F.conv1d(x[0], first.weight[:, :1, 0].expand(20, 7, 1), first.bias, stride=2)
+
+    check(block, normal(2, 5, 7, 8).contiguous(memory_format=layout))
+    check(torch.nn.Conv2d(4, 4, 1, padding=1), normal(1, 4, 3, 3), fallbacks=["convolution"])

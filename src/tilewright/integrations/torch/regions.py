@@ -75,9 +75,13 @@ class Region:
         inputs, (layouts, promised) = list(given), self._layouts(symbols)
         for number, layout in zip(self._unguarded, promised, strict=True):
             inputs[number] = _as_promised(inputs[number], *layout)
-        weights = self._weights.resolve([inputs[number] for number in self._packed])
+        weights = self._weights.resolve([inputs[number] for number in self._packed]) if self._packed else None
         outputs = [empty_tensor(*layout, dtype) for layout, dtype in zip(layouts, self._dtypes, strict=True)]
-        addresses = [*map(torch.Tensor.data_ptr, inputs), *weights.addresses, *map(torch.Tensor.data_ptr, outputs)]
+        addresses = [
+            *map(torch.Tensor.data_ptr, inputs),
+            *(weights.addresses if weights else ()),
+            *map(torch.Tensor.data_ptr, outputs),
+        ]
         report, threads = current_report(), min(torch.get_num_threads(), MAX_THREADS)
         times = None if report is None else np.zeros(len(self._program.calls) + 1, np.int64)
         if self._program.run(symbols, addresses, host().torch_parallel_for(), threads, times):

@@ -12,7 +12,7 @@ from tilewright.graph import nodes
 from tilewright.graph.nodes import Node, apply, fold
 from tilewright.graph.sizes import normal, product
 from tilewright.integrations.torch.rules import rule, typed, widened, working
-from tilewright.integrations.torch.tensors import dtype_of, require, shape_of
+from tilewright.integrations.torch.tensors import dtype_of, order_of, require, shape_of, size_of
 from tilewright.ir import dtypes
 
 Dims = int | Sequence[int] | None
@@ -163,6 +163,25 @@ def _product_plus(out: Tensor, bias: Node, a: Node, b: Node, beta: object = 1, a
     result, bias = _product(out, a, b), widened(bias)
     result = result if alpha == 1 else result * typed(alpha, result.dtype)
     return result if beta == 0 else result + (bias if beta == 1 else bias * typed(beta, bias.dtype))
+
+
+@rule("convolution.default")
+def _pointwise_convolution(out: Tensor, x: Node, weight: Node, bias: Node | None, *options: Any) -> Node:
+    """With a window of one element, it is a matrix product."""
+    strides, padding, _, is_transposed, _, groups = options
+    is_plain = groups == 1 and not is_transposed and all(each == 0 for each in padding)
+    require(is_plain and all(size == 1 for size in weight.shape[2:]), "only windows of one element have a rule")
+    batch, channels, *space = shape_of(out)
+    for axis, length in enumerate(space):
+        x = nodes.narrow(x, axis + 2, 0, length, size_of(strides[axis % len(strides)]))
+    x, weight = nodes.reshape(x, (*x.shape[:2], product(space))), nodes.reshape(weight, weight.shape[:2])
+    if order_of(out)[-1] == 1:
+        rows = nodes.reshape(nodes.permute(x, (0, 2, 1)), (product([batch, *space]), x.shape[1]))
+        result = _product(out, rows, nodes.permute(weight, (1, 0)))
+        result = nodes.permute(nodes.reshape(result, (batch, product(space), channels)), (0, 2, 1))
+    else:
+        result = _product(out, nodes.expand(weight, (batch, *weight.shape)), x)
+    return _affine(nodes.reshape(result, shape_of(out)), None, bias, len(space))
 
 
 def _unrepeated(x: Node) -> Node:
