@@ -65,6 +65,8 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_only_back_ends_and_hardware_ask_which_kind_a_target_is():
-    source, asks = Path(tw.__file__).parent, re.compile(r"isinstance\(.*\b[CG]puTarget\b")
+    source = Path(tw.__file__).parent
+    reaches_in = r"from tilewright\.backends\.(cpu|cuda)(?!\.support)"
+    asks = re.compile(rf"(isinstance|cast)\(.*\b[CG]puTarget\b|\.backend (==|!=|in) |{reaches_in}")
     files = (each for each in source.rglob("*.py") if each.relative_to(source).parts[0] not in ("backends", "hardware"))
     assert [str(each) for each in files if asks.search(each.read_text())] == []

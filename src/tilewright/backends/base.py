@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tilewright.backends.library import Library
     from tilewright.lowering.runner import Pass
     from tilewright.runtime.model import Model
-    from tilewright.runtime.program import Code
+    from tilewright.runtime.program import Code, Framework, Hosted, Program
     from tilewright.schedule import Schedule
     from tilewright.store.archive import Contents
 
@@ -147,10 +147,19 @@ class Backend(ABC):
     @abstractmethod
     def model_type(self) -> type[Model]: ...
 
+    @abstractmethod
+    def hosted(self, program: Program, framework: Framework) -> Hosted:
+        """Load a program to run on a framework's own threads or stream."""
+
     @property
     def arrays(self) -> str:
         """Targets that agree in this take the same arrays, so their builds can share an exported file."""
         return self.target.backend
+
+    @property
+    def local_target(self) -> Target:
+        """What a model is first compiled for, when it is to be exported for this target."""
+        return self.target
 
     def usual_targets(self, *, is_quantised: bool) -> Sequence[Target]:
         """What code for this target is exported for by default."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tilewright.backends.base import Backend
+from tilewright.hardware import Target
 from tilewright.ir.expr import TRUE, Expr
 from tilewright.ir.stmt import PrimFunc, variables
 from tilewright.kernels.attention import Attention
@@ -38,11 +40,32 @@ def _size_cases(func: PrimFunc, backend: Backend) -> Cases:
     return (*((condition, assuming(condition)) for condition in classes), (TRUE, last))
 
 
+class Panels(Protocol):
+    """How a target's products want their weights packed."""
+
+    @property
+    def integer_types(self) -> tuple[str, str]:
+        """Of the activations and of the weights, in a product of 8-bit integers."""
+
+    def columns(self, dtype: str, n: int | None, siblings: Sequence[Target]) -> int:
+        """The width of a panel that suits the `siblings` too. With `n`, it is fitted to so many columns."""
+
+    def sized(self, spec: Gemm, n: int, k: int) -> Gemm:
+        """With those of the sizes fixed that are worth a kernel of their own."""
+
+
+class ImageTiles(NamedTuple):
+    """The channels that a vector holds, and the pixels whose sums stay in registers."""
+
+    lanes: int
+    pixels: int
+
+
 class Library(ABC):
-    #: Whether products read their weights in panels, which may be quantised. If not, they read them in place.
-    packs_weights = False
-    #: Whether convolutions and pooling have kernels of their own. If not, they become products and reductions.
-    has_image_kernels = False
+    #: Without it, products read their weights in place, and never quantised.
+    panels: Panels | None = None
+    #: Without it, convolutions and pooling have no kernels of their own, and become products and reductions.
+    image_tiles: ImageTiles | None = None
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright.backends import backend_for
 from tilewright.cli.inputs import load_program, load_programs
 from tilewright.cli.models import is_model, load_model, model_inputs
 from tilewright.driver.shipping import export, export_targets
 from tilewright.errors import ArgumentError, printable
-from tilewright.hardware import Target, host_cpu
 from tilewright.llm.model import LanguageModel
 
 
@@ -62,9 +62,7 @@ def command(
         raise ArgumentError("a model is exported by itself, with no other file")
     if not has_model and (weights or activations or inputs or sizes):
         raise ArgumentError("--weights, --activations, --input and --size are for models")
-    first = export_targets(targets or "cpu")[0]
-    # A model is first compiled for this machine where it can be, since the default targets follow from that.
-    compiled_for: str | Target = "cpu" if first.backend == host_cpu().backend else first
+    compiled_for = backend_for(export_targets(targets or "cpu")[0]).local_target
     for file in files:
         if _is_language_model(file):
             if activations or inputs or sizes or c:

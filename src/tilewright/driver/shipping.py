@@ -113,7 +113,7 @@ def export(
     if isinstance(funcs, Model):
         return export_model(funcs, path, machines, threads, c=c)
     if exported := getattr(funcs, "_exported", None):
-        if c or not backend.library.packs_weights:
+        if c or not backend.library.panels:
             raise ArgumentError(f"a language model cannot be exported {'to C' if c else 'for a GPU'}")
         model, extra = exported()
         return export_model(model, path, machines, threads, c=False, extra=extra)

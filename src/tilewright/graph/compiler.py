@@ -74,10 +74,10 @@ def compile_graph(
     build = build or Build(cpu_target("cpu"), thread_count())
     library = library_of(build)
     lowered = choose_layouts(absorb_padding(graph))
-    lowered = decompose(lowered, has_image_kernels=library.has_image_kernels, stored=weights)
+    lowered = decompose(lowered, has_image_kernels=bool(library.image_tiles), stored=weights)
     if any(isinstance(node, nodes.Weight) for node in lowered.nodes):
         lowered = fold_constants(lowered)
-    lowered = (pack_weights if library.packs_weights else narrow_weights)(lowered, weights)
+    lowered = (pack_weights if library.panels else narrow_weights)(lowered, weights)
     if "print" in debug_options():
         print(show(lowered))
     fused = fuse(lowered, build)

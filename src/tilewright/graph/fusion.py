@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tilewright.graph import image_calls, nodes
 from tilewright.graph.calls import Call, Packing
 from tilewright.graph.loops import fused_call
-from tilewright.graph.machines import cpu_of
+from tilewright.graph.machines import panels_for
 from tilewright.graph.nodes import Graph, Node
 from tilewright.graph.products import (
     Pending,
@@ -47,7 +47,7 @@ from tilewright.graph.uses import CALLS, in_place_scatters, stored_nodes
 from tilewright.ir import dtypes
 from tilewright.ir.expr import TRUE
 from tilewright.ir.sizes import Shape, Size, dense_strides, normal, product, reshape_groups, resized
-from tilewright.kernels.integer_gemm import integer_types
+from tilewright.ir.work import COSTS, FUNCTION_COST
 from tilewright.kernels.panels import INTEGER_WORDS, WINOGRAD
 from tilewright.kernels.scans import ranking_function, scan_function
 from tilewright.runtime.program import Build, Storage, Tensor
@@ -57,7 +57,6 @@ _LARGEST_REPEATED = 24
 _MOST_PIECES, _MOST_TOGETHER = 64, 4
 """Of a concatenation: the parts that a formula is applied to one by one, and those that one kernel stores."""
 _LONG_COLUMN = 512
-_COSTLY = frozenset({"exp", "log", "tanh", "erf", "sigmoid", "gelu", "sin", "cos", "pow"})
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ def _size(term: Term) -> int:
 
 
 def _is_costly(term: Term) -> bool:
-    return any(isinstance(each, Apply) and each.op in _COSTLY for each in subterms(term))
+    return any(isinstance(each, Apply) and COSTS.get(each.op, 1) >= FUNCTION_COST for each in subterms(term))
 
 
 def _is_long(term: Term) -> bool:
@@ -336,16 +335,16 @@ class _Fuser:
         return _Plain(shape, read_of(Tensor.dense(waiting.result.storage, shape)))
 
     def multiplied(self, node: nodes.Matmul | nodes.WindowMatmul) -> _Plain:
-        (left, right), cpu, weight = node.operands, cpu_of(self.build), None
+        (left, right), weight = node.operands, None
         if isinstance(right, nodes.Packed):
             weight = self.packed(self.memory(self.values[right]), right.stored, fitted=right.fitted)
         result = self.allocate(node.shape, node.dtype)
         if isinstance(node, nodes.WindowMatmul):
             assert weight
-            return self.wait(window_product(self.dense(left, -1), weight, result, node.origin, cpu), node.shape)
+            return self.wait(window_product(self.dense(left, -1), weight, result, node.origin, self.build), node.shape)
         if weight and weight.dtype in INTEGER_WORDS:
             if (x := self.dense(left, -1)) not in self.quantised:
-                producer, dtype = self.producers.pop(x.storage, None), integer_types(cpu)[0]
+                producer, dtype = self.producers.pop(x.storage, None), panels_for(self.build).integer_types[0]
                 self.quantised[x] = quantise(x, dtype, node.origin, producer, self.calls, self.allocate)
             return self.wait(integer_product(self.quantised[x], weight, result, node.origin, self.build), node.shape)
         x = self.dense(left, -1, -2)

@@ -8,8 +8,8 @@ from tilewright.backends.library import Cases
 from tilewright.driver.variants import cases_at
 from tilewright.graph import nodes
 from tilewright.graph.calls import Call, Packing
-from tilewright.graph.machines import cpu_of, library_of
-from tilewright.graph.products import Pending, panels_of, sized_for
+from tilewright.graph.machines import image_tiles_for, library_of, panels_for
+from tilewright.graph.products import Pending, panels_of
 from tilewright.ir.expr import TRUE
 from tilewright.ir.sizes import Shape, normal, product
 from tilewright.kernels.channels import Channels
@@ -25,9 +25,8 @@ from tilewright.runtime.program import Build, Tensor
 
 def _channels(image: Tensor, build: Build) -> Channels:
     step = image.strides[2]
-    return Channels(
-        image.shape[3], cpu_of(build).lanes(4), step if isinstance(step, int) and image.shape[2] != 1 else None
-    )
+    is_known = isinstance(step, int) and image.shape[2] != 1
+    return Channels(image.shape[3], image_tiles_for(build).lanes, step if is_known else None)
 
 
 def _pairs(moves: Sequence[nodes.Sliding]) -> tuple[Pair, Pair, Pair]:
@@ -40,8 +39,7 @@ def stencil(node: nodes.Convolution | nodes.Pool, arrays: Sequence[Tensor], resu
     """The arrays are the image, and a convolution's filters."""
     op, window = (node.op, node.window) if isinstance(node, nodes.Pool) else ("add", arrays[1].shape)
     fixed = op, len(arrays) > 1, arrays[0].storage.dtype, (window[0], window[1]), *_pairs(node.moves)
-    # The sums of a tile, and the row that they share, stay in registers.
-    tile, source = 7 if cpu_of(build).vector_registers > 16 else 4, _channels(arrays[0], build)
+    tile, source = image_tiles_for(build).pixels, _channels(arrays[0], build)
 
     def cases(epilogue: Epilogue, target: Tensor) -> Cases:
         return ((TRUE, stencil_function(Stencil(*fixed, tile, source, _channels(target, build), epilogue))),)
@@ -66,7 +64,7 @@ def winograd(
         return Tensor.dense(array.storage, (count, side * side, array.shape[-1])).permuted((1, 0, 2))
 
     before = input_function(m, x.storage.dtype, _pairs(node.moves)[2], _channels(x, build))
-    spec = sized_for(Gemm("float32", "float32", panel=weight.columns, batched=True), outputs, inputs, cpu_of(build))
+    spec = panels_for(build).sized(Gemm("float32", "float32", panel=weight.columns, batched=True), outputs, inputs)
     products = cases_at(library_of(build).gemm(spec), m=count)
     calls = [
         Call(((TRUE, before),), (x, spread), "winograd in", origins),

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 from tilewright.backends import backend_for
-from tilewright.backends.library import Library
-from tilewright.hardware import CpuTarget
+from tilewright.backends.library import ImageTiles, Library, Panels
 from tilewright.runtime.program import Build
 
 
@@ -14,10 +11,14 @@ def library_of(build: Build) -> Library:
     return backend_for(build.target).library
 
 
-def cpus_of(build: Build) -> tuple[CpuTarget, ...]:
-    """The target and its siblings. Packed weights and the kernels for images are laid out by a CPU's registers."""
-    return cast(tuple[CpuTarget, ...], (build.target, *build.siblings))
+def panels_for(build: Build) -> Panels:
+    """Only a graph that is lowered for a library with panels has packed weights."""
+    panels = library_of(build).panels
+    assert panels
+    return panels
 
 
-def cpu_of(build: Build) -> CpuTarget:
-    return cpus_of(build)[0]
+def image_tiles_for(build: Build) -> ImageTiles:
+    tiles = library_of(build).image_tiles
+    assert tiles
+    return tiles

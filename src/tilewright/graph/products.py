@@ -9,22 +9,19 @@ from tilewright.backends.library import AttentionSizes, Cases
 from tilewright.driver.variants import cases_at
 from tilewright.graph import nodes
 from tilewright.graph.calls import Call, Packing
-from tilewright.graph.machines import cpu_of, cpus_of, library_of
+from tilewright.graph.machines import library_of, panels_for
 from tilewright.graph.terms import Apply, Read, Term, applied, read_of, reads, reductions_in, tensor_of, with_reads
-from tilewright.hardware import CpuTarget
 from tilewright.ir.expr import TRUE, Const, Expr
 from tilewright.ir.sizes import product
 from tilewright.kernels.attention import Attention
 from tilewright.kernels.convolution import window_gemm_function
 from tilewright.kernels.epilogues import Epilogue
 from tilewright.kernels.formats import FORMATS
-from tilewright.kernels.gemm import Gemm, panel_columns
-from tilewright.kernels.integer_gemm import integer_gemm_function, integer_types
+from tilewright.kernels.gemm import Gemm
+from tilewright.kernels.integer_gemm import integer_gemm_function
 from tilewright.kernels.packed_rows import routed_function, rows_function
 from tilewright.kernels.panels import WHOLE_BYTES, parts_of
 from tilewright.runtime.program import Build, Storage, Tensor
-
-_NARROW, _SHALLOW, _NARROW_COST = 192, 128, 0.25
 
 
 @dataclass(frozen=True)
@@ -55,27 +52,12 @@ def _in_order(matrix: Tensor) -> Tensor:
     return matrix._replace(shape=shape, strides=strides)
 
 
-def _columns(cpu: CpuTarget, dtype: str, n: int) -> int:
-    """A register tile's width, or a narrower one if that saves more padding than it costs in loads."""
-    usual, lanes = panel_columns(cpu, dtype), cpu.lanes(8 if dtype == "float64" else 4)
-    return min(range(usual, 0, -lanes), key=lambda width: -(-n // width) * width * (1 + _NARROW_COST * lanes / width))
-
-
-def sized_for(spec: Gemm, n: int, k: int, cpu: CpuTarget) -> Gemm:
-    """Most products share a kernel for any sizes. One that is narrow or shallow gets its own."""
-    is_narrow, is_shallow = spec.panel != panel_columns(cpu, spec.weight_dtype) and n <= _NARROW, k <= _SHALLOW
-    return replace(spec, n=n if is_narrow else "n", k=k if is_shallow or is_narrow else "k")
-
-
 def packing(weight: Tensor, dtype: str, build: Build, *, fitted: bool) -> Packing:
     """For a [..., n] view of a weight."""
     shape, strides = ((each[-1], *each[:-1]) for each in (weight.shape, weight.strides))
-    cpus = cpus_of(build)
-    dtype = integer_types(cpus[0])[1] if dtype == WHOLE_BYTES else dtype
-    is_narrow = fitted and dtype not in FORMATS and shape[0] <= _NARROW
-    widths = {_columns(cpu, dtype, shape[0]) if is_narrow else panel_columns(cpu, dtype) for cpu in cpus}
-    # Wider tiles read several narrow panels well, provided that a panel's row fills a cache line.
-    columns = min(max(widths), max(min(widths), cpus[0].line_bytes // (8 if dtype == "float64" else 4)))
+    panels = panels_for(build)
+    dtype = panels.integer_types[1] if dtype == WHOLE_BYTES else dtype
+    columns = panels.columns(dtype, shape[0] if fitted else None, build.siblings)
     parts = [
         Storage(each.dtype, product(each.shape)) for each in parts_of(shape[0], product(shape[1:]), dtype, columns)
     ]
@@ -152,14 +134,14 @@ def _waiting(
     return Pending(result, arguments, with_epilogue, kind, (origin,))
 
 
-def _packed_spec(dtype: str, weight: Packing, cpu: CpuTarget) -> Gemm:
+def _packed_spec(dtype: str, weight: Packing, build: Build) -> Gemm:
     spec, (n, *depth) = Gemm(dtype, weight.dtype, panel=weight.columns), weight.source.shape
-    return spec if weight.dtype in FORMATS else sized_for(spec, n, product(depth), cpu)
+    return spec if weight.dtype in FORMATS else panels_for(build).sized(spec, n, product(depth))
 
 
 def float_product(x: Tensor, weight: Tensor | Packing, result: Tensor, origin: str, build: Build) -> Pending:
     if isinstance(weight, Packing):
-        spec, weights, kind = _packed_spec(x.storage.dtype, weight, cpu_of(build)), panels_of(weight), "linear"
+        spec, weights, kind = _packed_spec(x.storage.dtype, weight, build), panels_of(weight), "linear"
     else:
         spec = Gemm(x.storage.dtype, weight.storage.dtype, weight_axes="kn" if is_dense_along(weight, -1) else "nk")
         weights, kind = [_in_order(weight)], "matmul"
@@ -167,9 +149,9 @@ def float_product(x: Tensor, weight: Tensor | Packing, result: Tensor, origin: s
     return _waiting(spec, library_of(build).gemm, [_in_order(x), *weights], result, kind, origin)
 
 
-def window_product(x: Tensor, weight: Packing, result: Tensor, origin: str, cpu: CpuTarget) -> Pending:
+def window_product(x: Tensor, weight: Packing, result: Tensor, origin: str, build: Build) -> Pending:
     """`x` is [batch, rows, columns, runs, length]."""
-    spec = replace(_packed_spec(x.storage.dtype, weight, cpu), k=product(x.shape[3:]))
+    spec = replace(_packed_spec(x.storage.dtype, weight, build), k=product(x.shape[3:]))
 
     def cases(each: Gemm) -> Cases:
         return ((TRUE, window_gemm_function(each, x.shape[3])),)
@@ -178,7 +160,7 @@ def window_product(x: Tensor, weight: Packing, result: Tensor, origin: str, cpu:
 
 
 def integer_product(rows: Sequence[Tensor], weight: Packing, result: Tensor, origin: str, build: Build) -> Pending:
-    spec, arguments = _packed_spec(rows[0].storage.dtype, weight, cpu_of(build)), [*rows, *panels_of(weight)]
+    spec, arguments = _packed_spec(rows[0].storage.dtype, weight, build), [*rows, *panels_of(weight)]
 
     def cases(each: Gemm) -> Cases:
         return library_of(build).by_sizes(integer_gemm_function(each))

@@ -66,7 +66,7 @@ def compile_model(
     """
     stored = stored_type(weights, activations)
     backend = backend_for(target_here(target))
-    if not backend.library.packs_weights:
+    if not backend.library.panels:
         check_unpacked(stored)
     machine = Build(backend.target, backend.threads())
     with progress_of(Path(source).name if isinstance(source, str | os.PathLike) else "the model") as show:

@@ -49,7 +49,7 @@ def plan_linear(
     device: Target | None = None,
 ) -> Launch:
     """Each array is given as (shape, dtype). The inputs are x, the weight or its panels and scale, bias, residual."""
-    if packed and device and not backend_for(device).library.packs_weights:
+    if packed and device and not backend_for(device).library.panels:
         raise ArgumentError("linear: a packed weight is laid out for the CPU; on a GPU, pass the weight as it is")
     dtype = type_name("linear", "x", x[1])
     stored = type_name("linear", "weight", weight[1], (*dtypes.ALL, *FORMATS) if packed else dtypes.ALL)

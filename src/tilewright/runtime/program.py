@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -12,6 +12,9 @@ from tilewright.hardware import Target
 from tilewright.ir import dtypes
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.sizes import Shape, Size, dense_strides, normal
+
+if TYPE_CHECKING:
+    from tilewright.runtime.gpu.device import Device
 
 
 class Build(NamedTuple):
@@ -89,3 +92,20 @@ class Program:
     calls: tuple[KernelCall, ...]
     constants: Mapping[Storage, NDArray[Any]] = field(default_factory=dict)
     state: tuple[Storage, ...] = ()
+
+
+class Framework(NamedTuple):
+    """What a framework lends to each call: its number of threads, or its device with the current stream."""
+
+    threads: Callable[[], int]
+    device: Callable[[], Device]
+
+
+class Hosted(Protocol):
+    """A loaded program, whose inputs and outputs are a framework's arrays."""
+
+    def __call__(self, symbols: tuple[int, ...], addresses: Sequence[int], times: NDArray[Any] | None) -> bool:
+        """Whether it took the arguments, and every index was in range.
+
+        Where the host can tell, `times` gets the clock in nanoseconds before each call and after the last.
+        """

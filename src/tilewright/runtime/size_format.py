@@ -5,7 +5,7 @@ A size is a number, or a list of an operation, a type and the operands. A symbol
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.ir.expr import Binary, Const, Select, Unary, Var
@@ -23,7 +23,7 @@ def describe_size(size: Size, symbols: Sequence[Var]) -> Any:
     return [getattr(size, "op", "select"), size.dtype, *(describe_size(part, symbols) for part in operands(size))]
 
 
-def read_size(size: Any, symbols: Sequence[Var]) -> Size:
+def read_size(size: Any, symbols: Sequence[Var] | Mapping[int, Const]) -> Size:
     match size:
         case ["symbol", position]:
             return symbols[position]

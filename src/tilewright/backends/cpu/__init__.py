@@ -11,7 +11,7 @@ from tilewright.backends.cpu.support import host
 from tilewright.caching import cached_property
 from tilewright.codegen import native
 from tilewright.forking import PROCESS_LOCK
-from tilewright.hardware import CpuTarget, Target, thread_count
+from tilewright.hardware import CpuTarget, Target, host_cpu, thread_count
 from tilewright.ir.expr import Expr
 from tilewright.ir.stmt import PrimFunc
 from tilewright.runtime.launcher import CpuLauncher
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tilewright.backends.library import Library
     from tilewright.lowering.runner import Pass
     from tilewright.runtime.model import Model
-    from tilewright.runtime.program import Code
+    from tilewright.runtime.program import Code, Framework, Hosted, Program
     from tilewright.schedule import Schedule
     from tilewright.store.archive import Contents
 
@@ -100,6 +100,17 @@ class CpuBackend(Backend):
             from tilewright.backends.cpu.model import CpuModel
 
         return CpuModel
+
+    def hosted(self, program: Program, framework: Framework) -> Hosted:
+        with PROCESS_LOCK:
+            from tilewright.backends.cpu.executable import HostedExecutable
+
+        return HostedExecutable(program, framework)
+
+    @property
+    def local_target(self) -> Target:
+        """The default targets of the export follow from this machine's."""
+        return host_cpu()
 
     @staticmethod
     def choose_build(path: object, contents: Contents) -> tuple[Target, dict[str, Any]]:

@@ -19,13 +19,14 @@ from numpy.typing import NDArray
 from tilewright.backends.cpu.support import host
 from tilewright.errors import ArgumentError, BoundsError
 from tilewright.hardware import thread_count
+from tilewright.hardware.threads import MAX_THREADS
 from tilewright.ir import dtypes
 from tilewright.ir.expr import Expr, select
 from tilewright.ir.sizes import bind_sizes, evaluator, normal, value_of
 from tilewright.runtime import abi
 from tilewright.runtime.arena import arena, slot_offsets, slot_sizes, temporary_slots
 from tilewright.runtime.memory import release_kept
-from tilewright.runtime.program import Argument, KernelCall, Program, Storage, Tensor
+from tilewright.runtime.program import Argument, Framework, KernelCall, Program, Storage, Tensor
 
 _BINDINGS_KEPT = 32
 _CONTEXT_WORDS = len(abi.Context._fields_)
@@ -159,3 +160,12 @@ class Executable:
         if status := self.run(symbols, addresses, host().torch_parallel_for(), thread_count()):
             raise MemoryError if status == abi.NO_SCRATCH else BoundsError("an index or a size is out of bounds")
         return outputs
+
+
+class HostedExecutable:
+    def __init__(self, program: Program, framework: Framework) -> None:
+        self._run, self._threads = Executable(program).run, framework.threads
+        host().adopt_torch()
+
+    def __call__(self, symbols: tuple[int, ...], addresses: Sequence[int], times: NDArray[Any] | None) -> bool:
+        return not self._run(symbols, addresses, host().torch_parallel_for(), min(self._threads(), MAX_THREADS), times)

@@ -13,6 +13,7 @@ from tilewright.codegen import native
 from tilewright.forking import PROCESS_LOCK
 from tilewright.hardware import GpuTarget, Target
 from tilewright.ir.stmt import PrimFunc
+from tilewright.runtime.gpu.emulated import EmulatedDevice
 from tilewright.runtime.gpu.launcher import GpuLauncher
 from tilewright.runtime.launchers import Launcher
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from tilewright.backends.library import Library
     from tilewright.lowering.runner import Pass
     from tilewright.runtime.model import Model
-    from tilewright.runtime.program import Code
+    from tilewright.runtime.program import Code, Framework, Hosted, Program
     from tilewright.schedule import Schedule
     from tilewright.store.archive import Contents
 
@@ -86,6 +87,12 @@ class CudaBackend(Backend):
             from tilewright.backends.cuda.model import GpuModel
 
         return GpuModel
+
+    def hosted(self, program: Program, framework: Framework) -> Hosted:
+        with PROCESS_LOCK:
+            from tilewright.backends.cuda.executable import HostedGpuExecutable
+
+        return HostedGpuExecutable(program, EmulatedDevice if self.target.emulated else framework.device)
 
     @staticmethod
     def choose_build(path: object, contents: Contents) -> tuple[Target, dict[str, Any]]:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
+from numpy.typing import NDArray
+
+from tilewright.errors import ArgumentError, BoundsError
 from tilewright.ir import dtypes
 from tilewright.ir.expr import Var
 from tilewright.ir.interpreter import evaluate
@@ -101,3 +105,21 @@ class GpuExecutable:
         """After `load`. The addresses are the inputs' and then the outputs', which are aligned and as declared."""
         starts = [address - address % ALIGNMENT for address in addresses]
         sequence.run(device, [self._held[device.ordinal].address, *starts])
+
+
+class HostedGpuExecutable:
+    def __init__(self, program: Program, device: Callable[[], Device]) -> None:
+        self._executable, self._device, self._lock = GpuExecutable(program), device, threading.Lock()
+
+    def __call__(self, symbols: tuple[int, ...], addresses: Sequence[int], times: NDArray[Any] | None) -> bool:
+        executable, device = self._executable, self._device()
+        layouts = tuple([(address % ALIGNMENT, None) for address in addresses[: len(executable.program.inputs)]])
+        try:
+            sequence = executable.sequence(symbols, layouts)
+            with device:
+                with self._lock:
+                    executable.load(device)
+                executable.run(device, sequence, addresses)
+        except (ArgumentError, BoundsError):
+            return False
+        return True

@@ -8,27 +8,21 @@ from typing import Any
 from tilewright.analysis.strides import strides_of
 from tilewright.backends.cuda.emitter import Entry
 from tilewright.ir import dtypes
-from tilewright.ir.expr import Binary, Buffer, Const, Expr, Select, Unary, Var, maximum
+from tilewright.ir.expr import Buffer, Expr, Var, maximum
 from tilewright.ir.stmt import Body, For, If, Let, PrimFunc
 from tilewright.runtime.gpu.host import constants_of
+from tilewright.runtime.size_format import describe_size
 
 
 def describe(lowered: PrimFunc, entries: Mapping[Var, Entry]) -> list[Any]:
-    numbers = {var: number for number, var in enumerate(constants_of(lowered))}
-    scratch: dict[Buffer, int] = {}
+    symbols, scratch = constants_of(lowered), dict[Buffer, int]()
 
-    def expr(node: Expr) -> list[Any]:
-        match node:
-            case Var():
-                return ["var", node.dtype, numbers.setdefault(node, len(numbers))]
-            case Const(value):
-                return ["const", node.dtype, value]
-            case Binary(op, a, b):
-                return ["binary", node.dtype, op, expr(a), expr(b)]
-            case Unary(op, a):
-                return ["unary", node.dtype, op, expr(a)]
-        assert isinstance(node, Select)
-        return ["select", node.dtype, expr(node.condition), expr(node.a), expr(node.b)]
+    def expr(node: Expr) -> Any:
+        return describe_size(node, symbols)
+
+    def bound(var: Var) -> int:
+        symbols.append(var)
+        return symbols.index(var)
 
     def argument(buffer: Buffer) -> Any:
         if buffer in lowered.buffers:
@@ -54,9 +48,9 @@ def describe(lowered: PrimFunc, entries: Mapping[Var, Entry]) -> list[Any]:
                 case For(var) if var in entries:
                     result.append(["launch", launch(entries[var])])
                 case For(var, extent, inner):
-                    result.append(["for", expr(var)[2], expr(extent), steps(inner)])
+                    result.append(["for", bound(var), expr(extent), steps(inner)])
                 case Let(var, value):
-                    result.append(["let", expr(var)[2], expr(value)])
+                    result.append(["let", bound(var), expr(value)])
                 case If(condition, then, otherwise):
                     result.append(["if", expr(condition), steps(then), steps(otherwise)])
         return result

@@ -20,7 +20,7 @@ from tilewright.caching import cached_property
 from tilewright.errors import ArgumentError, TilewrightError
 from tilewright.hardware import GpuTarget
 from tilewright.integrations.torch.arguments import Roles, in_place_writes, roles_of, sharing_test
-from tilewright.integrations.torch.devices import GpuRegion, emulator_of, gpu_for
+from tilewright.integrations.torch.devices import build_for, emulator_of
 from tilewright.integrations.torch.floats import keep_floats_constant
 from tilewright.integrations.torch.partition import partition
 from tilewright.integrations.torch.regions import Declined, Region
@@ -82,9 +82,9 @@ class _Assembler:
         writes = [node for node in translation.members if node in self.writes]
         if not (outputs or writes):
             return
-        parts, gpu = (translation, outputs, writes, list(self.parts.symbols)), gpu_for(translation, self.emulator)
+        build = build_for(translation.device, self.emulator)
         try:
-            region = GpuRegion(*parts, gpu) if gpu else Region(*parts, self.weight_dtype)
+            region = Region(translation, outputs, writes, list(self.parts.symbols), self.weight_dtype, build)
         except TilewrightError as error:
             reason = f"its kernel was refused: {str(error).partition(chr(10))[0]}"
             log.warning("Tilewright leaves %d operations to PyTorch, since %s", len(translation.members), reason)

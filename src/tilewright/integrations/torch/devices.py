@@ -1,31 +1,26 @@
-"""Regions on CUDA tensors, which launch on PyTorch's current stream and take their tensors from its allocator."""
+"""PyTorch's devices: the target for each, and the threads, streams and memory that PyTorch lends there."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from tilewright.backends.cuda.executable import GpuExecutable
-from tilewright.errors import ArgumentError, BoundsError
-from tilewright.graph.calls import Packing
-from tilewright.hardware import GpuTarget, gpu_target
-from tilewright.integrations.torch.regions import Declined, Region, as_promised
-from tilewright.integrations.torch.reports import current_report, record_kernel
+from tilewright.backends import backend_for
+from tilewright.errors import ArgumentError
+from tilewright.hardware import GpuTarget, gpu_target, host_cpu
 from tilewright.integrations.torch.tensors import require
-from tilewright.integrations.torch.translation import Translation
-from tilewright.ir.expr import Var
+from tilewright.ir import dtypes
 from tilewright.runtime.gpu.bindings import device_target, driver, why_no_gpu
 from tilewright.runtime.gpu.cuda import CudaDevice
-from tilewright.runtime.gpu.device import Device
-from tilewright.runtime.gpu.emulated import EmulatedDevice
 from tilewright.runtime.gpu.libraries import TORCH
-from tilewright.runtime.gpu.plans import ALIGNMENT
-from tilewright.runtime.program import Build, Program
+from tilewright.runtime.program import Build, Framework
+from tilewright.runtime.recycling import LEAST_BYTES
+from tilewright.runtime.storages import empty_tensor
 
 
 def emulator_of(target: object) -> GpuTarget | None:
@@ -63,47 +58,22 @@ class _TorchDevice(CudaDevice):
         return int(memory.data_ptr())
 
 
-class GpuRegion(Region):
-    """With a target of the emulator, its tensors are the host's. Weights are read in place, and never packed."""
-
-    def __init__(
-        self,
-        translation: Translation,
-        outputs: Sequence[fx.Node],
-        writes: Sequence[fx.Node],
-        symbols: Sequence[Var],
-        target: GpuTarget,
-    ) -> None:
-        self._place, self._lock = translation.device, threading.Lock()
-        self._device: Callable[[], Device] = EmulatedDevice if target.emulated else partial(_TorchDevice, self._place)
-        super().__init__(translation, outputs, writes, symbols, None, Build(target, 1))
-
-    def _load(self, program: Program, packings: Sequence[Packing]) -> None:
-        self._executable = GpuExecutable(program)
-
-    def _allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Callable[[], torch.Tensor]:
-        return partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype), device=self._place)
-
-    def run(self, symbols: tuple[int, ...], *given: torch.Tensor) -> list[torch.Tensor]:
-        inputs, (allocators, promised) = list(given), self._layouts(symbols)
-        for number, shape, strides in promised:
-            inputs[number] = as_promised(inputs[number], shape, strides)
-        addresses, outputs = [each.data_ptr() for each in inputs], [allocate() for allocate in allocators]
-        executable, device = self._executable, self._device()
-        try:
-            sequence = executable.sequence(symbols, tuple([(address % ALIGNMENT, None) for address in addresses]))
-            with device:
-                with self._lock:
-                    executable.load(device)
-                executable.run(device, sequence, [*addresses, *[each.data_ptr() for each in outputs]])
-        except (ArgumentError, BoundsError):
-            raise Declined from None
-        if (report := current_report()) is not None:
-            for call in executable.program.calls:
-                record_kernel(report, call.kind, call.origins, 0.0)
-        return outputs
+def build_for(place: torch.device, emulator: GpuTarget | None) -> Build:
+    """What operations on a device are compiled for. The emulator works on the host's tensors."""
+    target = device_target(place.index) if place.type == "cuda" else emulator or host_cpu()
+    return Build(target, backend_for(target).threads())
 
 
-def gpu_for(translation: Translation, emulator: GpuTarget | None) -> GpuTarget | None:
-    """What a region is compiled for, unless that is the CPU."""
-    return device_target(translation.device.index) if translation.device.type == "cuda" else emulator
+def lent_by_torch(place: torch.device) -> Framework:
+    return Framework(torch.get_num_threads, partial(_TorchDevice, place))
+
+
+def allocator(
+    place: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str
+) -> Callable[[], torch.Tensor]:
+    if place.type != "cpu":
+        return partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype), device=place)
+    if math.prod(shape) * dtypes.BYTES[dtype] >= LEAST_BYTES:
+        return partial(empty_tensor, shape, strides, dtype)
+    # Inductor's own call, which goes past the dispatcher.
+    return partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, getattr(torch, dtype))

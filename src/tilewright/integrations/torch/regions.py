@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import fx
 
-from tilewright.backends.cpu.executable import Executable
-from tilewright.backends.cpu.support import host
+from tilewright.backends import backend_for
 from tilewright.graph import nodes
-from tilewright.graph.calls import Packing
 from tilewright.graph.compiler import compile_graph
-from tilewright.hardware.threads import MAX_THREADS
+from tilewright.integrations.torch.devices import allocator, lent_by_torch
 from tilewright.integrations.torch.reports import current_report, record_kernel
 from tilewright.integrations.torch.tensors import dtype_of, shape_of, size_of, strides_of
 from tilewright.integrations.torch.translation import Translation
 from tilewright.integrations.torch.weights import PackedWeights
-from tilewright.ir import dtypes
 from tilewright.ir.expr import Var
 from tilewright.ir.sizes import evaluator
 from tilewright.runtime.memory import with_room
-from tilewright.runtime.program import Build, Program
-from tilewright.runtime.recycling import LEAST_BYTES
-from tilewright.runtime.storages import empty_tensor
+from tilewright.runtime.program import Build
 
 _LAYOUTS_KEPT = 32
 _Promise = tuple[int, tuple[int, ...], tuple[int, ...]]
@@ -64,13 +58,15 @@ class Region:
         writes: Sequence[fx.Node],
         symbols: Sequence[Var],
         weights: str | None,
-        build: Build | None = None,
+        build: Build,
     ) -> None:
         values = tuple(translation.values[node] for node in outputs)
         updates = tuple((translation.values[node.args[0]], translation.values[node]) for node in writes)
         used = nodes.in_order([*values, *(new for _, new in updates)])
         inputs = tuple(node for node in used if isinstance(node, nodes.Input))
-        program, packings = compile_graph(nodes.Graph(inputs, values, updates), weights, symbols, build)
+        backend, graph = backend_for(build.target), nodes.Graph(inputs, values, updates)
+        # Weights that are read in place stay as PyTorch holds them.
+        program, packings = compile_graph(graph, weights if backend.library.panels else None, symbols, build)
         self.inputs = [translation.inputs[node] for node in inputs]
         results = [node.meta["val"] for node in outputs]
         self._dtypes = [dtype_of(result.dtype) for result in results]
@@ -81,26 +77,17 @@ class Region:
             self._tuples += [shape_of(traced := self.inputs[number].meta["val"]), strides_of(traced)]
         self._evaluate = evaluator(symbols, list(itertools.chain(*self._tuples)))
         self._layouts = lru_cache(_LAYOUTS_KEPT)(self._layouts_at)
-        self._load(program, packings)
-
-    def _load(self, program: Program, packings: Sequence[Packing]) -> None:
-        self._calls, self._program = program.calls, Executable(program)
+        self._place, self._calls = translation.device, program.calls
+        self._program = backend.hosted(program, lent_by_torch(self._place))
         numbers = {tensor.storage: number for number, tensor in enumerate(program.inputs)}
         self._weights = PackedWeights(packings, [numbers[each.source.storage] for each in packings])
-        host().adopt_torch()
-
-    def _allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Callable[[], torch.Tensor]:
-        if math.prod(shape) * dtypes.BYTES[dtype] >= LEAST_BYTES:
-            return partial(empty_tensor, shape, strides, dtype)
-        # Inductor's own call, which goes past the dispatcher.
-        return partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, getattr(torch, dtype))
 
     def _layouts_at(self, symbols: tuple[int, ...]) -> tuple[list[Callable[[], torch.Tensor]], list[_Promise]]:
         """What allocates each output, and the number, shape and strides of each unguarded input."""
         values = iter(self._evaluate(*symbols))
         tuples = [tuple(itertools.islice(values, len(each))) for each in self._tuples]
         layouts = zip(tuples[::2], tuples[1::2], strict=True)
-        allocators = [self._allocator(*next(layouts), dtype) for dtype in self._dtypes]
+        allocators = [allocator(self._place, *next(layouts), dtype) for dtype in self._dtypes]
         return allocators, [(number, *layout) for number, layout in zip(self._unguarded, layouts, strict=True)]
 
     def run(self, symbols: tuple[int, ...], *given: torch.Tensor) -> list[torch.Tensor]:
@@ -112,9 +99,9 @@ class Region:
         outputs = list(map(with_room, allocators))
         addresses += weights.addresses
         addresses += map(_ADDRESS, outputs)
-        report, threads = current_report(), min(torch.get_num_threads(), MAX_THREADS)
+        report = current_report()
         times = None if report is None else np.zeros(len(self._calls) + 1, np.int64)
-        if self._program.run(symbols, addresses, host().torch_parallel_for(), threads, times):
+        if not self._program(symbols, addresses, times):
             raise Declined
         if report is not None and times is not None:
             for call, nanoseconds in zip(self._calls, np.diff(times).tolist(), strict=True):

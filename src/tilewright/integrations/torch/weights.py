@@ -121,7 +121,7 @@ class PackedWeights:
     """The packings of one program. Each is of a view of the input that has its number."""
 
     def __init__(self, packings: Sequence[Packing], numbers: Sequence[int]) -> None:
-        self._packings, self._numbers, self._unchanged = packings, numbers, host().unchanged
+        self._packings, self._numbers = packings, numbers
         self.known: Resolved | None = None
 
     def resolve(self, inputs: Sequence[torch.Tensor], input_addresses: Sequence[int]) -> Resolved:
@@ -132,7 +132,7 @@ class PackedWeights:
             stamps = [*map(id, tensors), *addresses, *map(_VERSION, tensors)]
         except RuntimeError:
             stamps = [*map(id, tensors), *addresses, *(0 if each.is_inference() else each._version for each in tensors)]
-        if (known := self.known) and known.stamps == stamps and self._unchanged(known.samples, len(known.samples)):
+        if (known := self.known) and known.stamps == stamps and host().unchanged(known.samples, len(known.samples)):
             return known
         del known
         with PROCESS_LOCK:

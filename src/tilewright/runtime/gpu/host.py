@@ -7,10 +7,11 @@ from typing import Any
 
 from tilewright.errors import ArgumentError, ScratchError
 from tilewright.ir import dtypes
-from tilewright.ir.expr import Binary, Buffer, Const, Expr, Select, Unary, Var
+from tilewright.ir.expr import Buffer, Const, Var, expression
 from tilewright.ir.interpreter import evaluate
 from tilewright.ir.stmt import PrimFunc
 from tilewright.runtime.gpu.plans import ALIGNMENT, ErrorSlot, Plan, Scalar, Scratch, Step, TiledTensor, Tiles
+from tilewright.runtime.size_format import read_size
 
 _MOST_TILED = 2**31 - 1024
 _MOST_SCRATCH_BYTES = 1 << 46
@@ -24,23 +25,17 @@ def constants_of(func: PrimFunc) -> list[Var]:
 class _Host:
     def __init__(self, func: PrimFunc, values: Mapping[Var, Any]) -> None:
         self.func = func
-        self.values = {number: values[var] for number, var in enumerate(constants_of(func))}
+        self.values = {number: Const(values[var], var.dtype) for number, var in enumerate(constants_of(func))}
         self.steps: list[Step] = []
         self.scratch: dict[int, int] = {}
         self.sizes: list[tuple[str, int]] = []
 
-    def expr(self, node: Sequence[Any]) -> Expr:
-        kind, dtype, *parts = node
-        if kind in ("var", "const"):
-            return Const(self.values[parts[0]] if kind == "var" else parts[0], dtype)
-        if kind == "binary":
-            return Binary(parts[0], self.expr(parts[1]), self.expr(parts[2]), dtype)
-        if kind == "unary":
-            return Unary(parts[0], self.expr(parts[1]), dtype)
-        return Select(self.expr(parts[0]), self.expr(parts[1]), self.expr(parts[2]), dtype)
+    def constant(self, described: Any) -> Const:
+        expr = expression(read_size(described, self.values))
+        return Const(evaluate(expr, {}), expr.dtype)
 
-    def value(self, node: Sequence[Any]) -> Any:
-        return evaluate(self.expr(node), {})
+    def value(self, described: Any) -> Any:
+        return self.constant(described).value
 
     def buffer(self, described: Any) -> Buffer | Scratch:
         if isinstance(described, int):
@@ -71,7 +66,7 @@ class _Host:
         for kind, *parts in steps:
             if kind == "launch":
                 (entry,) = parts
-                scalars = (Scalar(each[1], self.value(each)) for each in entry["scalars"])
+                scalars = (Scalar(each.dtype, each.value) for each in map(self.constant, entry["scalars"]))
                 maps = map(self.tiled, entry.get("maps", ()))
                 arguments = (*map(self.buffer, entry["buffers"]), *scalars, *maps, *[ErrorSlot()] * entry["checks"])
                 x, y, z = map(self.value, entry["grid"])
@@ -80,10 +75,10 @@ class _Host:
                 )
             elif kind == "for":
                 for position in range(self.value(parts[1])):
-                    self.values[parts[0]] = position
+                    self.values[parts[0]] = Const(position)
                     self.run(parts[2])
             elif kind == "let":
-                self.values[parts[0]] = self.value(parts[1])
+                self.values[parts[0]] = self.constant(parts[1])
             else:
                 self.run(parts[1] if self.value(parts[0]) else parts[2])
 

@@ -29,6 +29,7 @@ from tilewright.backends.cpu.rules.tiling import (
 )
 from tilewright.backends.cpu.rules.vectors import vectorize_block
 from tilewright.intrinsics import DotProduct
+from tilewright.ir import dtypes
 from tilewright.ir.expr import Compound, Expr, Load, Var, ceildiv
 from tilewright.ir.index_map import IndexMap
 from tilewright.ir.intervals import interval
@@ -212,6 +213,10 @@ def tile_as_outer_products(planner: CpuPlanner, problem: Problem) -> None:
         if instruction.rows > 1:
             tile[0], row = sch.split(i2, [None, instruction.rows])
             lanes.insert(0, row)
+    elif any(dtypes.BYTES[buffer.dtype] == 1 for buffer in block.reads):
+        # LLVM widens a register's worth of bytes as it loads them, but takes a longer vector apart by shuffles.
+        vector, lane = sch.split(j2, [None, planner.lanes(block.stored)])
+        tile, lanes = [i2, vector], [lane]
     sch.reorder(*outer, strips, panels, *steps, *tile, *lanes)
     fused = place_epilogues(planner, finish, panels)
     starts = [sch.decompose_reduction(name, steps[0]).name]
@@ -252,7 +257,7 @@ def tile_as_outer_products(planner: CpuPlanner, problem: Problem) -> None:
     if instruction:
         sch.tensorize(lanes[0], instruction.name)
     else:
-        sch.vectorize(j2)
+        sch.vectorize(lanes[0])
     planner.done.update([*starts, update])
     how = f"{tiling.mr}×{tiling.nr} register tiles" + (f" of {instruction.name}" if instruction else "")
     sides = [(tiling.height, tiling.mr), (tiling.width, tiling.nr)]

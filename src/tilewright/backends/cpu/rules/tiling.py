@@ -146,8 +146,9 @@ def _register_tile(
 ) -> tuple[int, int]:
     """The tile that takes the fewest cycles over the whole padded output. Its rows are a multiple of `step`."""
     block = planner.block(problem.name).stmt
-    # A number of rows that is not known yet is, on average, half a tile short of whole tiles.
-    is_open = problem.m > 1 and any(axis.var is problem.rows and variables(axis.extent) for axis in block.axes)
+    # A number of rows that is not known yet is, on average, half a tile short of whole tiles. A few are mostly a batch,
+    # whose size is a power of two, as the guess is.
+    is_open = problem.m > FEW_ROWS and any(axis.var is problem.rows and variables(axis.extent) for axis in block.axes)
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
@@ -326,7 +327,8 @@ def choose_tiling(planner: CpuPlanner, problem: Problem, instruction: DotProduct
         return planner.knobs.choose(f"{problem.name}.{knob}", "none" if direct else default, _PACKINGS)
 
     direct = problem.rows is None or _reads_directly(block, problem.rows, block.axes_of("reduce")[-1].var)
-    rows = packing("pack_rows", problem.rows, direct=direct, reused=streams or (is_fixed and nc < min(n, 512)))
+    is_narrow = (is_fixed or bool(instruction)) and nc < min(n, 512)
+    rows = packing("pack_rows", problem.rows, direct=direct, reused=streams or is_narrow)
     direct = streams or (is_packed and _reads_directly(block, problem.columns, problem.columns))
     columns = packing(
         "pack_columns", problem.columns, direct=direct, reused=is_fixed and mc < min(m, _TALLEST_BLOCK // 2)
