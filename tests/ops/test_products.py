@@ -1,3 +1,5 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from tilewright import ops
 from tilewright.backends import backend_for
 from tilewright.driver.variants import select
 from tilewright.hardware import cpu_target
+from tilewright.kernels.attention import Attention
+from tilewright.kernels.cpu_attention import prefill_function
 from tilewright.kernels.gemm import Gemm, gemm_function
 
 SIZES = [(1, 70, 45), (1, 1, 1), (3, 130, 64), (16, 17, 530), (17, 1, 3), (22, 49, 513), (67, 300, 1100), (1100, 20, 9)]
@@ -161,3 +165,12 @@ def test_int8_uses_the_targets_dot_product(name, instruction):
 def test_bad_input_is_named(call, message):
     with pytest.raises(tw.ArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize("mask", [None, "bool", "float32"])
+def test_unrolled_register_tiles_do_not_spill(mask):
+    cpu = cpu_target("cpu:znver3")
+    assembly = tw.jit(prefill_function(Attention("float32", 32, 32, 1, False, mask), cpu, 2), cpu).source("asm")
+    loops = [body for _, body in re.findall(r"(\.LBB\w+):((?:(?!\.LBB).)*)\1\n", assembly, re.S)]
+    tiles = [body for body in loops if body.count("vfmadd231") == 48]
+    assert len(tiles) == 2 and not any("(%rsp)" in body for body in tiles)

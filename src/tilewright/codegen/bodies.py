@@ -76,6 +76,9 @@ class BodyEmitter(ExpressionEmitter):
         """One copy of an unrolled loop's body, which the next follows with no branch between."""
         self.body(body)
 
+    def end_step(self, loop: For) -> None:
+        """After the body of a serial loop."""
+
     def poll(self) -> None:
         """At each step of a loop that may never end: leave if the call has been stopped."""
 
@@ -104,3 +107,4 @@ class BodyEmitter(ExpressionEmitter):
                 if going.lanes > 1:
                     masks.enter_context(self.masked(going))
             self.body(body)
+            self.end_step(loop)

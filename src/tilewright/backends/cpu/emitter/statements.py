@@ -96,6 +96,12 @@ class StatementEmitter(BodyEmitter):
                 )
         return super().expr(expr)
 
+    def end_step(self, loop: For) -> None:
+        """LLVM would move the loads of one unrolled step into the step before, and spill a register tile for them."""
+        has_tile = any(isinstance(each, For) and each.kind == "unroll" for each in loop.body)
+        if has_tile and loop.annotations.get("unroll_count", 1) != 1:
+            self.code.do('call void asm sideeffect "", ""()')
+
     def poll(self) -> None:
         status = self.code.emit(f"load atomic i64, {self.field('status')} monotonic, align 8", INDEX)
         self._propagate(self.code.convert("trunc", status, "int32"))
