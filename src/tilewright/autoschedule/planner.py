@@ -220,5 +220,14 @@ class Planner:
         return self.sch, ["scheduled automatically:", *(f"  {note}" for note in self.notes or ["there are no loops"])]
 
 
+def specialize(planner: Planner, conditions: Sequence[Expr]) -> None:
+    """Give the sizes that meet each condition a copy of the function, which is planned for sizes typical of them."""
+    for condition in conditions:
+        for handle in planner.sch.specialize(str(condition)):
+            planner.assumed[handle.name] = typical_sizes([condition])
+    if conditions:
+        planner.notes.append(f"variants for {', '.join(map(str, conditions))} and the rest")
+
+
 def listed(names: Sequence[str]) -> str:
     return ", ".join(f"`{name}`" for name in names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

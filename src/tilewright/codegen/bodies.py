@@ -5,15 +5,16 @@ Within a vectorized loop, a condition that differs between lanes becomes a mask,
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from tilewright.codegen.builder import Value, constant
 from tilewright.codegen.expressions import ExpressionEmitter
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.exits import exit_test, is_while
-from tilewright.ir.expr import static
+from tilewright.ir.expr import Binary, Checked, Const, Expr, Load, static
 from tilewright.ir.intervals import interval, loop_range
-from tilewright.ir.stmt import Body, For, If, Let, Stmt, Store, walk
+from tilewright.ir.stmt import Body, For, If, Let, Stmt, Store, subexpressions, variables, walk
 from tilewright.ir.work import cost_of
 
 _MOST_COPIES = 16
@@ -25,6 +26,11 @@ def _is_worth_skipping(body: Body, lanes: int) -> bool:
     inner = list(walk(body))
     has_loop = any(isinstance(stmt, For) and stmt.kind in ("serial", "parallel") for stmt in inner)
     return has_loop or sum(cost_of(*stmt.exprs) for stmt in inner) * max(lanes // 16, 1) >= _WORTH_SKIPPING
+
+
+def _is_long_division(expr: Expr) -> bool:
+    is_division = isinstance(expr, Binary) and expr.op in ("floordiv", "floormod") and not isinstance(expr.b, Const)
+    return is_division and not any(isinstance(each, Load | Checked) for each in subexpressions(expr))
 
 
 class BodyEmitter(ExpressionEmitter):
@@ -88,10 +94,23 @@ class BodyEmitter(ExpressionEmitter):
             extents = self.code.select(lanes, extents, 0)
         return self.arithmetic.reduce("max", extents, INDEX, [list(range(extents.lanes))])
 
+    @contextmanager
+    def _dividing_ahead(self, loop: For) -> Iterator[None]:
+        """LLVM moves no division by a variable out of a loop, since it might trap. Ours never do."""
+        inner, outside = list(walk((loop,))), self.hoisted
+        defined, self.hoisted = {stmt.var for stmt in inner if isinstance(stmt, For | Let)}, dict(outside)
+        found = filter(_is_long_division, subexpressions(*(expr for stmt in inner for expr in stmt.exprs)))
+        for each in dict.fromkeys(found):
+            if defined.isdisjoint(variables(each)) and not self._varies(each):
+                self.hoisted[each] = self.expr(each)
+        yield
+        self.hoisted = outside
+
     def _iterate(self, loop: For, start: Value, stop: Value) -> None:
         code, copies, body = self.code, loop.annotations.get("unroll_count"), loop.body
         longest = stop if stop.lanes == 1 else self._longest(stop)
         with (
+            self._dividing_ahead(loop),
             code.loop(start, longest, min(copies, _MOST_COPIES) if isinstance(copies, int) else 1) as index,
             ExitStack() as masks,
         ):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 from tilewright.analysis.interior import interior
 from tilewright.analysis.strides import strides_of
@@ -30,6 +30,7 @@ from tilewright.ir.expr import (
     Unary,
     Var,
     cast,
+    conjuncts,
     maximum,
     minimum,
     static,
@@ -82,6 +83,8 @@ class ExpressionEmitter:
         self.mask: Value | None = None
         #: A mask that is known to have a lane set.
         self.occupied: Value | None = None
+        #: The results of divisions that were made ahead of the loops around here.
+        self.hoisted: dict[Expr, Value] = {}
         self._strides: dict[Buffer, tuple[Expr, ...]] = {}
 
     @property
@@ -119,11 +122,15 @@ class ExpressionEmitter:
                 return self.expr(
                     Select(a, b, Const(False, BOOL), BOOL) if op == "and" else Select(a, Const(True, BOOL), b, BOOL)
                 )
+            case Binary("floordiv" | "floormod") if expr in self.hoisted:
+                return self.hoisted[expr]
             case Binary("floordiv" | "floormod" as op, a, b) if (
                 interval(a, self.ranges)[0] >= 0 < interval(b, self.ranges)[0]
             ):
                 return code.op("udiv" if op == "floordiv" else "urem", *self._alike(self.expr(a), self.expr(b)))
-            case Binary("lt" | "le" | "gt" | "ge") if self.axes and (mask := self._lane_mask(expr)):
+            case Binary("lt" | "le" | "gt" | "ge" | "and", _, _, dtypes.BOOL) if self.axes and (
+                mask := self._lane_mask(expr)
+            ):
                 return mask
             case Binary("min" | "max" as op, a, b) if (rival := _never_nan(op, b)) is not None:
                 return arithmetic.first_unless_beaten(op, *self._alike(self.expr(a), self.expr(rival)))
@@ -229,7 +236,17 @@ class ExpressionEmitter:
         )
 
     def _lane_mask(self, condition: Expr) -> Value | None:
-        """An edge test as one 32-bit comparison of constants against a clamped scalar."""
+        """Edge tests as one 32-bit comparison. LLVM would pack the masks of several into bytes, to join them."""
+        code, edges = self.code, list(map(self._edge, conjuncts(condition)))
+        if not all(edges):
+            return None
+        sides = [self._alike(self.expr(bound), constants(table, "int32")) for bound, table in filter(None, edges)]
+        if len(sides) == 1:
+            return code.op("icmp sge", *sides[0])
+        return code.op("icmp sge", reduce(partial(code.op, "or"), [code.op("sub", *each) for each in sides]), 0)
+
+    def _edge(self, condition: Expr) -> tuple[Expr, list[int]] | None:
+        """A clamped scalar, and for each lane the least value of it at which the condition holds."""
         if (margin := slack(condition, self.ranges)) is None:
             return None
         varying, rest = margin.split(self._varies)
@@ -242,8 +259,7 @@ class ExpressionEmitter:
             return None
         if max(map(abs, table)) >= limit:
             return None
-        bound = self.expr(cast(maximum(minimum(rest.expr, limit), -limit), "int32"))
-        return self.arithmetic.binary("ge", bound, constants(table, "int32"), "int32")
+        return cast(maximum(minimum(rest.expr, limit), -limit), "int32"), table
 
     def _addresses(self, element: Load) -> Addresses | None:
         """The lanes' places, if their distances from each other are known before the kernel runs."""

@@ -26,10 +26,10 @@ from tilewright.intrinsics import match_instruction
 from tilewright.intrinsics.bytes import DEPTH, ByteMatch, match_byte_dot
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import Binary, Buffer, Const, Expr, Load, Unary, Var, maximum, static
+from tilewright.ir.expr import Binary, Buffer, Checked, Const, Expr, Load, Unary, Var, all_of, maximum, static
 from tilewright.ir.intervals import Interval, interval
 from tilewright.ir.reduction import as_update
-from tilewright.ir.stmt import Alloc, Attribute, Body, For, Let, Prefetch, Stmt, Store, variables, walk
+from tilewright.ir.stmt import Alloc, Attribute, Body, For, Let, Prefetch, Stmt, Store, subexpressions, variables, walk
 from tilewright.runtime import abi
 
 CONTEXT = Value("%context", "ptr")
@@ -95,6 +95,18 @@ class StatementEmitter(BodyEmitter):
                     lambda: self.arithmetic.cast(value, source.dtype, INDEX),
                 )
         return super().expr(expr)
+
+    def _read(self, element: Load, addresses: Addresses | None) -> Value:
+        """An element that all lanes share is read whenever it exists. A branch on the mask would cost far more."""
+        is_shared = addresses and len(addresses.places) == 1 and self.mask and self.mask.lanes > 1
+        is_plain = not any(isinstance(each, Load | Checked) for each in subexpressions(*element.indices))
+        if not (addresses and is_shared and is_plain) or self.mask is self.occupied or self._always_inside(element):
+            return super()._read(element, addresses)
+        code, pairs = self.code, zip(element.indices, element.buffer.shape, strict=True)
+        exists = self.expr(all_of((index >= 0) & (index < size) for index, size in pairs))
+        if exists.lanes > 1:
+            return super()._read(element, addresses)
+        return code.load(code.select(exists, addresses.pointer(code, addresses.places[0]), CONTEXT), addresses.dtype)
 
     def end_step(self, loop: For) -> None:
         """LLVM would move the loads of one unrolled step into the step before, and spill a register tile for them."""

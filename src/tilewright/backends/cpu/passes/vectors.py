@@ -13,7 +13,7 @@ from tilewright.ir.linear import simplify
 from tilewright.ir.reduction import as_update, identity
 from tilewright.ir.rewrite import clone, map_body, substitute_body
 from tilewright.ir.stmt import Alloc, Body, For, If, Let, PrimFunc, Stmt, Store, loads, subexpressions, walk
-from tilewright.ir.work import cost_of
+from tilewright.ir.work import FUNCTION_COST, cost_of
 from tilewright.lowering.runner import Findings
 
 MAX_LANES = 256
@@ -50,7 +50,8 @@ def lanes_per_step(loop: For, cpu: CpuTarget) -> int:
         return width
     is_chain = any(isinstance(stmt, For) and stmt.kind == "serial" for stmt in inner) and variables
     has_room = 4 * variables <= cpu.vector_registers * 3 // 4
-    return min(width * (4 if (is_chain and has_room) or (not variables and accumulators(loop)) else 2), MAX_LANES)
+    is_light_sum = not variables and cost <= FUNCTION_COST and accumulators(loop)
+    return min(width * (4 if (is_chain and has_room) or is_light_sum else 2), MAX_LANES)
 
 
 def is_short(loop: For, cpu: CpuTarget) -> bool:
@@ -119,6 +120,12 @@ def _cut(loop: For, cpu: CpuTarget) -> Body:
             if static(count := simplify(extent % wider // lanes)) != 0:
                 parts.append(For(outer, count, (vector(simplify(extent // wider) * wider + outer * lanes, lanes),)))
     elif (rest := static(simplify(extent % step))) is None:
+        # A masked store is slow, so a loop that may be short takes whole registers first.
+        has_stores = any(buffer.shape for buffer in loop.stored - loop.keys)
+        is_brief = not any(isinstance(stmt, For) and stmt.kind == "serial" for stmt in walk(loop.body))
+        if step > width and step % width == 0 and has_stores and is_brief:
+            parts.append(For(outer, extent % step // width, (vector(whole * step + outer * width, width),)))
+            whole, step = simplify(extent // width), width
         tail = vector(whole * step + outer * width, width, guarded=True)
         parts.append(For(outer, ceildiv(extent % step, width), (replace(tail, annotations={"edge": True}),)))
     elif rest:

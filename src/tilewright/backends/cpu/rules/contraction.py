@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright.autoschedule.contraction import is_contraction, problem_of, tile_axes
-from tilewright.autoschedule.planner import typical_sizes
+from tilewright.autoschedule.planner import specialize
 from tilewright.backends.cpu.rules.dot_tiles import tile_as_dots
 from tilewright.backends.cpu.rules.outer_tiles import tile_as_outer_products
 from tilewright.backends.cpu.rules.planner import CpuPlanner
@@ -42,12 +42,7 @@ def size_classes(func: PrimFunc) -> list[Expr]:
 def specialize_sizes(planner: CpuPlanner) -> None:
     found = map(planner.block, planner.open_blocks())
     blocks = (block.stmt for block in found if is_contraction(block.stmt) and planner.attempt(plain_nest, block))
-    classes = [] if planner.done else _row_classes(planner.sch.func, blocks)
-    for condition in classes:
-        for handle in planner.sch.specialize(str(condition)):
-            planner.assumed[handle.name] = typical_sizes([condition])
-    if classes:
-        planner.notes.append(f"variants for {', '.join(map(str, classes))} and the rest")
+    specialize(planner, [] if planner.done else _row_classes(planner.sch.func, blocks))
 
 
 def schedule_contractions(planner: CpuPlanner) -> None:

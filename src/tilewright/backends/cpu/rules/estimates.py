@@ -13,7 +13,7 @@ from tilewright.analysis.interior import interior
 from tilewright.analysis.safety import LOCKSTEP
 from tilewright.analysis.strides import strides_of
 from tilewright.analysis.threads import influenced, reads_any
-from tilewright.autoschedule.planner import WHILE_TRIPS, in_memory_order, pattern
+from tilewright.autoschedule.planner import WHILE_TRIPS, block_names, in_memory_order, pattern
 from tilewright.backends.cpu.rules.planner import CpuPlanner
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import Cursor, Path, search
@@ -94,6 +94,8 @@ class Estimates:
 
     def __init__(self, planner: CpuPlanner, top: Cursor[For]) -> None:
         self.planner, self.found = planner, accesses(top)
+        #: A block of the nest, which says what sizes to plan for.
+        self._name = next(iter(block_names(top.stmt)), "")
         self._at: dict[Path, list[Access]] = defaultdict(list)
         for access in self.found:
             self._at[access.path].append(access)
@@ -114,7 +116,7 @@ class Estimates:
         used = variables(extent)
         if any(var not in self.trips and context.depths.get(var) for var in used):
             return _DATA_TRIPS
-        sizes = {var: self.planner.size(var) for var in used - self.trips.keys()}
+        sizes = {var: self.planner.size(var, self._name) for var in used - self.trips.keys()}
         middle, first = (
             int(evaluate(extent, {**sizes, **{var: int(self.trips[var] * at) for var in used - sizes.keys()}}))
             for at in (0.5, 0)
@@ -201,7 +203,8 @@ class Estimates:
             lanes, width, target = self.lanes(loop), self.width(loop), self.planner.target
             staged, trips = self.staged(lanes), self.trips[var]
             step = sum(self._in_lanes(child, lanes, width, staged) for child in loop.children())
-            held = 2 * width * sum(self.planner.size(strides_of(b)[0]) * dtypes.BYTES[b.dtype] for b in lanes.private)
+            sizes = (self.planner.size(strides_of(b)[0], self._name) * dtypes.BYTES[b.dtype] for b in lanes.private)
+            held = 2 * width * sum(sizes)
             step *= 1 + (held > target.l1_bytes) + 1000 * (held > target.l2_bytes)
             sums = {a.element for a in lanes.found if a.update and a.buffer not in lanes.private}
             sums = {each for each in sums if not any(map(lanes.moves, each.indices))}

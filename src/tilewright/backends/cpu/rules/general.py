@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from tilewright.autoschedule.contraction import is_window
 from tilewright.autoschedule.fusion import merge_rows
-from tilewright.autoschedule.planner import block_names
+from tilewright.autoschedule.planner import block_names, specialize, typical_sizes
+from tilewright.backends.cpu.rules.estimates import Estimates
 from tilewright.backends.cpu.rules.lanes import clear_obstacles, offer_lane_loops, unroll_scalar_loops, use_lanes
 from tilewright.backends.cpu.rules.memory import prefetch_next_rows, stream_results
 from tilewright.backends.cpu.rules.planner import CpuPlanner
@@ -14,10 +16,11 @@ from tilewright.backends.cpu.rules.reports import report
 from tilewright.backends.cpu.rules.stencils import fuse_stages
 from tilewright.backends.cpu.rules.threads import use_threads
 from tilewright.backends.cpu.rules.vectors import order_for_vectors
-from tilewright.ir.cursor import blocks, find, find_loop
-from tilewright.ir.expr import Var
+from tilewright.ir.cursor import Cursor, blocks, find, find_loop
+from tilewright.ir.expr import Buffer, Var
+from tilewright.ir.stmt import For, variables
 
-_MOST_MERGED = 8
+_MOST_MERGED, _MOST_COPIED, _SHORT_ROW = 8, 4, 128
 
 
 def _open_nests(planner: CpuPlanner) -> list[Var]:
@@ -34,7 +37,31 @@ def _merge_nests(planner: CpuPlanner) -> None:
         previous = block_names(second.stmt)[0]
 
 
+def _has_local_rows(top: Cursor[For]) -> bool:
+    return any(isinstance(key, Buffer) and variables(*key.shape) for key in top.stmt.keys)
+
+
+def _specialize_short_rows(planner: CpuPlanner) -> None:
+    """A size that may be short gets a variant, if that would take the lanes from a loop over it to an outer one."""
+    func = planner.sch.func
+    tops = [find_loop(func, var) for var in _open_nests(planner)]
+    if planner.done or planner.assumed or len(tops) > _MOST_COPIED:
+        return
+    for top in filter(_has_local_rows, tops):
+        usual = Estimates(planner, top).best(top, ())[1]
+        for size in dict.fromkeys(loop.stmt.extent for loop in usual if loop.loops):
+            if not isinstance(size, Var) or size not in func.constants - variables(*func.assumptions):
+                continue
+            guess = typical_sizes([condition := size <= _SHORT_ROW])
+            trial = replace(planner, assumed=dict.fromkeys(block_names(top.stmt), guess))
+            outer = [loop for loop in Estimates(trial, top).best(top, ())[1] if loop.stmt.extent is not size]
+            if any(loop.contains(each) for loop in outer for each in usual if each.stmt.extent is size):
+                planner.attempt(specialize, planner, [condition])
+                return
+
+
 def schedule_nests(planner: CpuPlanner) -> None:
+    _specialize_short_rows(planner)
     written = planner.open_blocks()
     for name in written:
         if not is_window(planner, planner.block(name).stmt):
