@@ -200,3 +200,35 @@ def test_a_row_that_several_loops_read_is_loaded_once(n):
     kernel(x, out := np.empty_like(x))
     np.testing.assert_allclose(out, x - x.mean(1, np.float64, keepdims=True), atol=1e-6)
     assert kernel.report.sectors * 32 == 2 * x.nbytes
+
+
+@pytest.mark.parametrize("size", [133, "n"])
+def test_a_triangular_solve_and_a_factorisation_use_many_blocks(size):
+    @T.prim_func
+    def solve(L: T.Buffer((size, size)), b: T.Buffer((size,)), x: T.Buffer((size,))):
+        for i in range(L.shape[0]):
+            x[i] = b[i]
+            for j in range(i):
+                x[i] -= L[i, j] * x[j]
+            x[i] = x[i] / L[i, i]
+
+    @T.prim_func
+    def factor(A: T.Buffer((size, size)), L: T.Buffer((size, size))):
+        for i in range(A.shape[0]):
+            for j in range(i + 1):
+                acc = A[i, j]
+                for k in range(j):
+                    acc -= L[i, k] * L[j, k]
+                L[i, j] = T.sqrt(acc) if i == j else acc / L[j, j]
+
+    random = np.random.default_rng(0)
+    a, b = random.standard_normal((133, 133)) / 12, random.standard_normal(133).astype(np.float32)
+    lower = np.linalg.cholesky(a := a @ a.T + np.eye(133))
+    solver, factoriser = (tw.jit(func, "cuda-emulator") for func in (solve, factor))
+    for kernel in (solver, factoriser):
+        assert "a triangle" in kernel.explain() and "launches a block of threads for each row" in kernel.explain()
+    solver(lower.astype(np.float32), b, x := np.zeros(133, np.float32))
+    np.testing.assert_allclose(x, np.linalg.solve(lower, b), atol=1e-5)
+    if size == "n":
+        factoriser(a[:35, :35].astype(np.float32), found := np.zeros((35, 35), np.float32))
+        np.testing.assert_allclose(found, lower[:35, :35], atol=1e-5)

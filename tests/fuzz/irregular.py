@@ -224,6 +224,7 @@ def random_step(random, sch):
         lambda: sch.parallel(loop),
         lambda: sch.vectorize(sch.split(loop, [None, random.choice((3, 4, 8))])[1]),
         lambda: sch.cache_accumulator(loop, name),
+        lambda: sch.peel_tiles(loop, random.choice(loops), random.choice((1, 2, 5))),
         lambda: sch.absorb_guard(name),
         lambda: sch.hoist_contraction(name),
         lambda: sch.read_at(loop, name, random.randrange(len(reads) or 1), "local"),

@@ -111,3 +111,32 @@ def test_depthwise_filters_may_start_anywhere_in_their_memory():
     torch.manual_seed(0)
     x, bank = torch.randn(1, 8, 6, 6), torch.randn(2, 3, 3, 8)
     torch.testing.assert_close(torch.compile(second, backend="tilewright")(x, bank), second(x, bank))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups", "options"),
+    [
+        (4, 4, 6, {"padding": 1}),
+        (3, 2, 8, {"stride": 2, "padding": (2, 0)}),
+        (1, 2, 4, {"dilation": 2}),
+        (5, 12, 2, {"padding": 1, "stride": (1, 3)}),
+        (16, 32, 3, {"padding": 1}),
+    ],
+)
+def test_groups_are_read_in_place(inputs, outputs, groups, options):
+    net = nn.Sequential(nn.Conv2d(inputs * groups, outputs * groups, (3, 2), groups=groups, **options), nn.SiLU())
+    assert "grouped" in check(net, (2, inputs * groups, 11, 19), (1, inputs * groups, 9, 7))
+
+
+def test_groups_that_straddle_vectors_become_products():
+    assert "grouped" not in check(nn.Conv2d(6, 15, 3, groups=3), (2, 6, 7, 8))
+
+
+def test_a_nan_stays_in_its_group_and_torch_compile_sees_new_grouped_filters():
+    net, x = nn.Conv2d(16, 16, 3, padding=1, groups=8).eval(), torch.randn(1, 16, 6, 9)
+    x[0, 3, 2, 2] = torch.nan
+    compiled = torch.compile(net, backend="tilewright")
+    with torch.no_grad():
+        for _ in range(2):
+            np.testing.assert_allclose(compiled(x), net(x), rtol=1e-4, atol=1e-4)
+            net.weight.mul_(-2)

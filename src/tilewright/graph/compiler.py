@@ -74,7 +74,7 @@ def compile_graph(
     build = build or Build(cpu_target("cpu"), thread_count())
     library = library_of(build)
     lowered = choose_layouts(absorb_padding(graph))
-    lowered = decompose(lowered, has_image_kernels=bool(library.image_tiles), stored=weights)
+    lowered = decompose(lowered, image_tiles=library.image_tiles, stored=weights)
     if any(isinstance(node, nodes.Weight) for node in lowered.nodes):
         lowered = fold_constants(lowered)
     lowered = (pack_weights if library.panels else narrow_weights)(lowered, weights)

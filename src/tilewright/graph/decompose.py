@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilewright.backends.library import ImageTiles
 from tilewright.graph import nodes
 from tilewright.graph.build import concat
 from tilewright.graph.convolutions import as_products
@@ -26,13 +27,13 @@ def _decomposed(node: Node) -> Node:
     return node
 
 
-def decompose(graph: Graph, *, has_image_kernels: bool = False, stored: str | None = None) -> Graph:
+def decompose(graph: Graph, *, image_tiles: ImageTiles | None = None, stored: str | None = None) -> Graph:
     """`stored` is the type in which weights will be packed, if not their own."""
 
     def rule(node: Node) -> Node:
         if not isinstance(node, nodes.Convolution | nodes.Pool):
             return node
-        if has_image_kernels and (own := with_own_kernel(node, keeps_weights=stored is None)):
+        if image_tiles and (own := with_own_kernel(node, image_tiles.lanes, keeps_weights=stored is None)):
             return own
         return as_reduction(node) if isinstance(node, nodes.Pool) else as_products(node)
 

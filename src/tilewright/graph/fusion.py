@@ -359,14 +359,16 @@ class _Fuser:
         x = self.memory(self.values[node.operands[0]], order)
         x = (x if is_dense_along(x, 1) else self.copy(_Plain(x.shape, read_of(x)), order)).permuted(order)
         result = self.allocate(tuple(node.shape[axis] for axis in order), node.dtype)
-        filters = [self.memory(self.values[each]).permuted((2, 3, 1, 0)) for each in node.operands[1:]]
+        weights = [self.memory(self.values[each]) for each in node.operands[1:]]
         if isinstance(node, nodes.Convolution) and kernel in WINOGRAD:
-            weight = self.packed(filters[0], kernel, fitted=True)
+            weight = self.packed(weights[0].permuted((2, 3, 1, 0)), kernel, fitted=True)
             assert weight
             calls, waiting = image_calls.winograd(node, x, weight, result, self.allocate, self.build)
             self.calls += calls
+        elif isinstance(node, nodes.Convolution) and kernel == "grouped":
+            waiting = image_calls.grouped(node, x, weights[0], result, self.build)
         else:
-            filters = [Tensor.dense(f.storage, (*f.shape[:2], f.shape[3]))._replace(offset=f.offset) for f in filters]
+            filters = [Tensor.dense(w.storage, (*w.shape[2:], w.shape[0]))._replace(offset=w.offset) for w in weights]
             waiting = image_calls.stencil(node, [x, *filters], result, self.build)
         self.wait(waiting, result.shape)
         return _Plain(node.shape, read_of(result.permuted((0, 3, 1, 2))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright.backends.library import Cases
 from tilewright.driver.variants import cases_at
@@ -16,6 +17,7 @@ from tilewright.kernels.channels import Channels
 from tilewright.kernels.convolution import Pair
 from tilewright.kernels.epilogues import Epilogue
 from tilewright.kernels.gemm import Gemm
+from tilewright.kernels.grouped import GROUPED_TILE, grouped_function
 from tilewright.kernels.panels import WINOGRAD
 from tilewright.kernels.stencil import Stencil, stencil_function
 from tilewright.kernels.winograd import input_function, output_function
@@ -45,6 +47,18 @@ def stencil(node: nodes.Convolution | nodes.Pool, arrays: Sequence[Tensor], resu
         return ((TRUE, stencil_function(Stencil(*fixed, tile, source, _channels(target, build), epilogue))),)
 
     return Pending(result, arrays, cases, "pooling" if isinstance(node, nodes.Pool) else "depthwise", (node.origin,))
+
+
+def grouped(node: nodes.Convolution, x: Tensor, weight: Tensor, result: Tensor, build: Build) -> Pending:
+    vectors, lanes, inputs, rows, taps = weight.shape
+    filters = Tensor.dense(weight.storage, (vectors, rows, inputs, taps, lanes))._replace(offset=weight.offset)
+    fixed = "add", True, x.storage.dtype, (rows, taps), *_pairs(node.moves), GROUPED_TILE, _channels(x, build)
+
+    def cases(epilogue: Epilogue, target: Tensor) -> Cases:
+        spec = Stencil(*fixed, replace(_channels(target, build), lanes=lanes), epilogue)
+        return ((TRUE, grouped_function(spec, node.groups)),)
+
+    return Pending(result, [x, filters], cases, "grouped", (node.origin,))
 
 
 def winograd(

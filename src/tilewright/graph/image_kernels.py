@@ -12,6 +12,7 @@ from tilewright.graph.nodes import Node, cast, reshape
 from tilewright.graph.packing import is_weight
 from tilewright.ir import dtypes
 from tilewright.ir.sizes import Shape, product
+from tilewright.kernels.grouped import grouped_lanes
 from tilewright.kernels.panels import WINOGRAD
 from tilewright.kernels.stencil import LONGEST_REACH
 from tilewright.kernels.winograd_points import TAPS
@@ -62,18 +63,31 @@ def _in_place(node: nodes.Convolution) -> Node | None:
     return move_axis(nodes.WindowMatmul((*runs.shape[:3], channels), node.dtype, (runs, reshape(taps, matrix))), -1, 1)
 
 
-def _planar(node: nodes.Convolution, *, keeps_weights: bool) -> Node | None:
+def _grouped(node: nodes.Convolution, widest: int) -> Node | None:
+    x, weight = node.operands
+    lanes = grouped_lanes(node.groups, weight.shape[0] // node.groups, widest)
+    if not lanes or product(weight.shape[2:]) == 1 or not _suits_stencil(node, weight.shape[2:]):
+        return None
+    vectors = reshape(cast(weight, "float32"), (weight.shape[0] // lanes, lanes, *weight.shape[1:]))
+    filters = permute(dense(permute(vectors, (0, 3, 2, 4, 1))), (0, 4, 2, 1, 3))
+    return replace(node, operands=(x, filters), kernel="grouped")
+
+
+def _planar(node: nodes.Convolution, lanes: int, *, keeps_weights: bool) -> Node | None:
     x, weight = node.operands
     if node.groups == weight.shape[0] == x.shape[1] > 1 and _suits_stencil(node, weight.shape[2:]):
         filters = permute(dense(permute(cast(weight, "float32"), (2, 3, 1, 0))), (3, 2, 0, 1))
         return replace(node, operands=(x, filters), kernel="depthwise")
+    if node.groups != 1:
+        return _grouped(node, lanes)
     is_held = is_weight(weight) and not isinstance(weight, nodes.View) and _are_fixed(*getattr(weight, "strides", ()))
-    if node.groups != 1 or not is_held or not keeps_weights:
+    if not is_held or not keeps_weights:
         return None
     return replace(node, kernel=kernel) if (kernel := _winograd(node)) else _in_place(node)
 
 
-def with_own_kernel(node: nodes.Convolution | nodes.Pool, *, keeps_weights: bool) -> Node | None:
+def with_own_kernel(node: nodes.Convolution | nodes.Pool, lanes: int, *, keeps_weights: bool) -> Node | None:
+    """`lanes` is the number of channels that a vector holds."""
     x = node.operands[0]
     if len(node.shape) != 4 or node.dtype != "float32" or not dtypes.is_float(x.dtype) or 0 in (*x.shape, *node.shape):
         return None
@@ -82,5 +96,5 @@ def with_own_kernel(node: nodes.Convolution | nodes.Pool, *, keeps_weights: bool
     _, weight, *bias = node.operands
     if not _are_fixed(*weight.shape, x.shape[1]):
         return None
-    result = _planar(replace(node, operands=(x, weight), order=None), keeps_weights=keeps_weights)
+    result = _planar(replace(node, operands=(x, weight), order=None), lanes, keeps_weights=keeps_weights)
     return result + along(bias[0], 1, 4) if result and bias else result

@@ -92,6 +92,7 @@ def _as_packed(matrix: Array, stored: str) -> Any:
 
 def _convolution(node: nodes.Convolution, shape: Sequence[int], size: Callable[[Size], int], *arrays: Array) -> Any:
     x, weight, *bias = (each.astype(np.float64) for each in arrays)
+    weight = np.concatenate(weight) if node.kernel == "grouped" else weight
     moves = [nodes.Sliding(*map(size, move)) for move in node.moves]
     x = np.pad(x, [(0, 0), (0, 0), *((move.before, move.after) for move in moves)])
     x, weight = (

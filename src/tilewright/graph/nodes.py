@@ -165,7 +165,8 @@ class Sliding(NamedTuple):
 class Convolution(Node):
     """[batch, channels, *space] with a weight of [out, channels / groups, *window], and perhaps a bias.
 
-    `kernel` is "depthwise" or a size of Winograd's, once a pass has chosen one.
+    `kernel` is "depthwise", "grouped" or a size of Winograd's, once a pass has chosen one. For "grouped", the weight's
+    first axis is split in two: vectors, and their lanes.
     """
 
     moves: tuple[Sliding, ...]

@@ -87,6 +87,7 @@ def _rules(node: Node) -> list[Rule]:
             ]
         case nodes.Convolution(moves=moves, groups=groups):
             x, weight, *bias = shapes
+            weight = (normal(weight[0] * weight[1]), *weight[2:]) if node.kernel == "grouped" else weight
             fits = len(x) == len(weight) == len(moves) + 2 and _agree(x[1:2], (normal(weight[1] * groups),))
             return [
                 (fits and _agree((normal(weight[0] % groups),), (0,)), "its weight does not match its channels"),

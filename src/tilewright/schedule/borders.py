@@ -28,6 +28,7 @@ from tilewright.ir.expr import (
     minimum,
     select,
 )
+from tilewright.ir.intervals import MAX_SIZE
 from tilewright.ir.linear import linear, simplify
 from tilewright.ir.reduction import as_update, identity, single_store
 from tilewright.ir.rewrite import clone, nest, substitute, substitute_body
@@ -55,9 +56,24 @@ def peel_pivot(loop: Cursor[For], name: Namer) -> tuple[PrimFunc, list[Var]]:
     require(pivot is not None, "no access that moves with it meets one that stays in place", stmt)
     assert pivot is not None
     require(proves(context, abs(pivot) < 1 << 62), f"could not prove that `{pivot}` does not wrap", stmt)
-    cuts = [pivot, pivot + 1]
-    if not proves(context, in_range(pivot, stmt.extent)):
-        require(proves(context, stmt.extent >= 0), f"could not prove that its extent {stmt.extent} is a size", stmt)
+    return _cut(loop, [pivot, pivot + 1], name, is_inside=proves(context, in_range(pivot, stmt.extent)))
+
+
+def peel_tiles(loop: Cursor[For], tiles: Cursor[For], size: int, name: Namer) -> tuple[PrimFunc, list[Var]]:
+    require(0 < size <= MAX_SIZE, f"the size must be from 1 to {MAX_SIZE}, got {size}")
+    stmt, context, cut = loop.stmt, context_at(loop), tiles.stmt.var * size
+    require_plain(stmt)
+    require(tiles.contains(loop) and tiles.stmt is not stmt, f"it is not inside loop `{tiles.stmt.var.name}`", stmt)
+    require(not loop.scope, "it lies inside a block", stmt)
+    require(proves(context, cut < 1 << 62), f"could not prove that `{cut}` is a size", stmt)
+    return _cut(loop, [cut], name, is_inside=proves(context, cut <= stmt.extent))
+
+
+def _cut(loop: Cursor[For], cuts: list[Expr], name: Namer, *, is_inside: bool) -> tuple[PrimFunc, list[Var]]:
+    stmt = loop.stmt
+    if not is_inside:
+        is_size = proves(context_at(loop), stmt.extent >= 0)
+        require(is_size, f"could not prove that its extent {stmt.extent} is a size", stmt)
         cuts = [minimum(maximum(cut, 0), stmt.extent) for cut in cuts]
     pieces = []
     for number, (start, stop) in enumerate(zip([None, *cuts], [*cuts, stmt.extent], strict=True)):

@@ -80,6 +80,12 @@ class Loops(State):
         return self._new_loops(*borders.peel_pivot(self._loop(loop), self._name))
 
     @primitive
+    def peel_tiles(self, loop: LoopHandle, tiles: LoopHandle, size: int) -> list[LoopHandle]:
+        """Cut a loop in two where the current tile of an outer loop starts, as in a blocked triangular solve."""
+        cursors = self._loop(loop), self._loop(tiles)
+        return self._new_loops(*borders.peel_tiles(*cursors, whole_number(size, "size"), self._name))
+
+    @primitive
     def merge(self, *merged_loops: LoopHandle) -> LoopHandle:
         """Make one loop of sibling loops of equal extent."""
         cursors = sorted(map(self._loop, merged_loops), key=lambda loop: loop.path)

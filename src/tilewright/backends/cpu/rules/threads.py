@@ -127,7 +127,7 @@ def _interchange(planner: CpuPlanner, loop: Cursor[For], estimates: Estimates) -
 
 
 def _peel(planner: CpuPlanner, loop: Cursor[For], estimates: Estimates) -> None:
-    require(estimates.work(loop) >= 16 * PARALLEL_WORK, "it is too short to share twice")
+    require(estimates.work(loop) >= 4 * PARALLEL_WORK, "it is too short to share twice")
     before, _, after = planner.sch.peel_pivot(planner.handle(loop))
     planner.sch.parallel(before)
     planner.sch.parallel(after)

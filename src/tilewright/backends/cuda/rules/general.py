@@ -19,6 +19,7 @@ from tilewright.backends.cuda.rules.rows import bind_rows
 from tilewright.hardware.gpu import NVIDIA
 from tilewright.ir.cursor import Cursor, blocks, find, find_loop, loops
 from tilewright.ir.expr import Var, static
+from tilewright.ir.linear import linear
 from tilewright.ir.stmt import Block, For, Stmt, variables
 from tilewright.schedule.common import plain_nest, require, without_allocs
 from tilewright.schedule.trace import LoopHandle
@@ -30,6 +31,7 @@ _WORTH_A_LAUNCH = 1 << 16
 _BLOCK_WORK = 1 << 20
 # A reduction is cut into parts of this many steps when its outputs are too few to fill the GPU.
 _PART = 8192
+_FEWEST_ROWS = 128
 
 
 def _open_nests(planner: GpuPlanner) -> list[Var]:
@@ -48,6 +50,8 @@ def schedule_nests(planner: GpuPlanner) -> None:
         if previous and len(block_names((first := planner.block(previous).loops[0]).stmt)) < _MOST_MERGED:
             planner.attempt(_merge, planner, first, second)
         previous = block_names(second.stmt)[0]
+    for var in _open_nests(planner):
+        planner.attempt(_tile_triangle, planner, find_loop(planner.sch.func, var))
     for var in _open_nests(planner):
         _mend(planner, var)
     for var in _open_nests(planner):
@@ -161,6 +165,24 @@ def _row_loops(planner: GpuPlanner, row: Cursor[For]) -> list[Cursor[For]]:
     return [each for inner in _inner_loops(row) for each in _best_loops(planner, inner)]
 
 
+def _tile_triangle(planner: GpuPlanner, top: Cursor[For]) -> None:
+    """Where each row needs all those before it, the rows of a tile take what the earlier tiles give at the same time."""
+    sch, steps = planner.sch, without_allocs(top.stmt.body)
+    growing = (each for each in _inner_loops(top) if linear(each.stmt.extent).terms.get(top.stmt.var) == 1)
+    inner = next((each for each in growing if each.stmt in steps), None)
+    require(inner and planner.size(top.stmt.extent) >= _FEWEST_ROWS and not _is_divisible(top), "it is no triangle")
+    assert inner
+    usual = NVIDIA.warp_size * (1 if loops(inner) else 4)
+    size = planner.knobs.choose(f"{block_names(top.stmt)[0]}.rows", usual, (16, 32, 64, 128, 256))
+    handle = planner.handle(inner)
+    tiles, rows = sch.split(planner.handle(top), [None, str(size)])
+    sch.peel_tiles(handle, tiles, size)
+    earlier, diagonal = sch.fission(rows, steps.index(inner.stmt) + 1)
+    require(_chain(planner.loop(earlier)), "the rows of a tile need each other throughout")
+    planner.diagonals.add(planner.loop(diagonal).stmt.var)
+    planner.notes.append(f"{listed(block_names(top.stmt))}: a triangle, in tiles of {size} rows")
+
+
 def _mend(planner: GpuPlanner, var: Var) -> None:
     """From the outside in, remove the dependences that keep a long loop from being shared."""
     loop, sch = find_loop(planner.sch.func, var), planner.sch
@@ -222,7 +244,8 @@ def _schedule(planner: GpuPlanner, var: Var) -> str:
     reason = f"loop `{var.name}` is serial ({carried(top) or planner.refusal})"
     inner = [loop.stmt.var for loop in _inner_loops(top)]
     step = planner.work(top.stmt) // max(planner.size(top.stmt.extent), 1)
-    if inner and step >= _WORTH_A_LAUNCH and len(top.loops) < MAX_DEPTH and not _is_divisible(top):
+    is_worth = (step >= _WORTH_A_LAUNCH and var not in planner.diagonals) or not planner.diagonals.isdisjoint(inner)
+    if inner and is_worth and len(top.loops) < MAX_DEPTH and not _is_divisible(top):
         return f"{reason}, and launches {'; '.join(dict.fromkeys(_schedule(planner, each) for each in inner))}"
     if (shared := _best_loops(planner, top)) and planner.attempt(bind_rows, planner, [], shared):
         return "one block of threads" + f", as {reason}" * (shared[0].stmt is not top.stmt)

@@ -12,7 +12,7 @@ from tilewright.hardware import GpuTarget
 from tilewright.hardware.gpu import NVIDIA
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import blocks, find_loop, loops
-from tilewright.ir.expr import Buffer, static
+from tilewright.ir.expr import Buffer, Var, static
 from tilewright.ir.stmt import Block, For, walk
 from tilewright.schedule.trace import LoopHandle
 
@@ -24,6 +24,8 @@ class GpuPlanner(Planner):
     """Whether the loops that are being bound may update the same elements."""
     unaligned: set[str] = field(default_factory=set)
     """The blocks of the variant for rows that start at no multiple of 16 bytes."""
+    diagonals: set[Var] = field(default_factory=set)
+    """The loops over the rows of one tile of a triangle, which are too short to launch one by one."""
 
     def leave_scheduled_nests(self) -> None:
         """Keep the nests that are bound to threads, and take back what the others were told about a CPU."""
