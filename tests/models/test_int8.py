@@ -54,6 +54,7 @@ def test_the_kernel_that_makes_whole_rows_quantises_them(producer, k, expected):
     source = parsed(text, w=(weight := noise(k, 50)), gain=noise(37), starts=[3], ends=[33], last=[2])
     model, alone = tw.compile_model(source, activations="int8"), linear(weight)
     assert expected is None or kinds(model) == [*expected, "linear int8"]
+    assert not any("stays scalar" in call.cases[-1][1].explain() for call in alone._variants[0].program.calls)
     for rows in [(1, 1), (3, 11)]:
         made, found = model(x := noise(*rows, 37))
         np.testing.assert_allclose(made, reference(source, x)[0], atol=1e-5)

@@ -18,6 +18,7 @@ from tilewright.errors import CompileError, Span, printable
 from tilewright.hardware import Target
 from tilewright.ir.cursor import find_loop, loops
 from tilewright.ir.stmt import Alloc, PrimFunc, walk
+from tilewright.ir.verify import verify
 from tilewright.lowering.runner import Lowered, debug_options, run_passes, stage
 from tilewright.schedule import Schedule, Trace
 from tilewright.store import cache as disk
@@ -28,6 +29,7 @@ AS_SCHEDULED = "compiled exactly as scheduled"
 
 def checked(func: PrimFunc) -> PrimFunc:
     """The function with its local buffers in place, once its accesses and its loops' kinds have passed."""
+    verify(func)
     check_program(func)
     func = place_all(func, [stmt.buffer for stmt in func.body if isinstance(stmt, Alloc)])
     for var in [loop.stmt.var for loop in loops(func) if loop.stmt.kind != "serial"]:

@@ -34,6 +34,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.expr import ONE, TRUE, Buffer, Const, Expr, Var, binary, cast, static
 from tilewright.ir.reduction import identity
 from tilewright.ir.rewrite import nest as loop_nest
+from tilewright.ir.rewrite import substitute_body
 from tilewright.ir.sizes import Shape, Size, product
 from tilewright.ir.stmt import Alloc, Body, For, Let, PrimFunc, Stmt, Store
 from tilewright.kernels.integer_gemm import quantise_row
@@ -263,7 +264,10 @@ class _Writer:
         return self.around(axes, (*values, *last))
 
     def around(self, axes: Sequence[int], body: Body) -> Body:
-        return loop_nest([For(self.indices[axis], self.extents[axis], ()) for axis in axes], body)
+        """Each loop gets a variable of its own, since several may run along one axis."""
+        own = {self.indices[axis]: Var(self.indices[axis].name) for axis in axes}
+        loops = [For(own[self.indices[axis]], self.extents[axis], ()) for axis in axes]
+        return loop_nest(loops, substitute_body(body, own))
 
     def reduction(self, number: int, step: _Reduction) -> Body:
         count = static(reduce(lambda a, b: a * b, (self.extents[axis] for axis in step.axes)))

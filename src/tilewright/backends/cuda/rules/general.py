@@ -166,7 +166,7 @@ def _row_loops(planner: GpuPlanner, row: Cursor[For]) -> list[Cursor[For]]:
 
 
 def _tile_triangle(planner: GpuPlanner, top: Cursor[For]) -> None:
-    """Where each row needs all those before it, the rows of a tile take what the earlier tiles give at the same time."""
+    """Where each row needs all those before it, a tile of rows takes what the earlier tiles give at one time."""
     sch, steps = planner.sch, without_allocs(top.stmt.body)
     growing = (each for each in _inner_loops(top) if linear(each.stmt.extent).terms.get(top.stmt.var) == 1)
     inner = next((each for each in growing if each.stmt in steps), None)
