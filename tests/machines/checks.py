@@ -12,6 +12,7 @@ from compiler.kit import matmul
 from compiler.test_maths import table
 from fuzz import irregular, trial
 from maths_kit import FORMULAS, arguments, errors
+from models.kit import parsed
 from models.tiny import convolutional
 from tuning.test_shipping import PROGRAM, gather, parallel_double
 from tuning.test_shipping import matmul as shipped_matmul
@@ -40,6 +41,17 @@ def test_int8_products_are_exact_with_this_cpus_instruction():
         kernel(a, b, c, d := np.empty_like(c))
         np.testing.assert_array_equal(d, a.astype(np.int64) @ b.T + c)
         assert not is_default or INT8_INSTRUCTIONS[cpu_target().name] in kernel.source("asm")
+
+
+def test_many_quantised_rows_use_this_cpus_instruction():
+    cpu, random = cpu_target(), np.random.default_rng(0)
+    weight, x = random.integers(-1, 2, (70, 37)).astype(np.float32), random.integers(0, 2, (45, 70)).astype(np.float32)
+    model = tw.compile_model(
+        parsed("f (float[45, 70] x) => (float[45, 37] y) { y = MatMul(x, w) }", w=weight), activations="int8"
+    )
+    np.testing.assert_allclose(model(x)[0], x @ weight, atol=2e-3)
+    ((_, kernel),) = model._variants[0].program.calls[-1].cases
+    assert {**INT8_INSTRUCTIONS, "tigerlake": "vpdpbusd"}[cpu.name] in kernel.source("asm")
 
 
 def test_bfloat16_products_keep_infinities_to_their_own_rows_and_columns():

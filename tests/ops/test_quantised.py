@@ -82,40 +82,48 @@ def test_zeros_stay_zeros_and_what_is_not_finite_spreads_along_its_row():
     assert (result[0] == 0).all() and not np.isfinite(result[1:3]).any() and np.abs(result[3]).max() < 1e-36
 
 
-def dots(prepare, dtype):
+def dots(prepare, dtype, rows):
+    """A user's own product with a weight in panels of 16."""
+
     @T.prim_func
-    def kernel(W: T.Buffer((8, 16, 4), dtype), X: T.Buffer((32,), "int8"), S: T.Buffer((16,), "int32")):
-        for j in T.vectorized(16):
-            for s in T.unroll(8):
-                for r in T.vectorized(4):
-                    S[j] += T.int32(prepare(W[s, j, r])) * T.int32(T.max(X[s * 4 + r], -127))
+    def kernel(W: T.Buffer((2, 3, 8, 64), dtype), X: T.Buffer((rows, 3, 32), "int8"), S: T.Buffer((rows, 32))):
+        for i, j in T.grid(*S.shape):
+            total = 0.0
+            for b in range(3):
+                dot = T.int32(0)
+                for r in range(32):
+                    stored = prepare(W[j // 16, b, r // 4, j % 16 * 4 + r % 4])
+                    dot += T.int32(stored) * T.int32(T.max(X[i, b, r], -127))
+                total += dot * 0.5
+            S[i, j] = total
 
     return kernel
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "mask", "instruction", "is_used"),
+    ("target", "dtype", "mask", "instruction", "rows"),
     [
-        ("x86-64-v2", "uint8", 15, "pmaddubsw", True),
-        ("znver3", "uint8", 63, "vpmaddubsw", True),
-        ("znver3", "int8", -1, "vpsignb", True),
-        ("znver3", "uint8", 255, "vpmaddubsw", False),
-        ("skylake-avx512", "int8", -1, "vpmaddubsw", True),
-        ("alderlake", "uint8", 255, "vpdpbusd", True),
-        ("cascadelake", "uint8", 255, "vpdpbusd", True),
-        ("neoverse-v2", "uint8", 15, "sdot", True),
+        ("x86-64-v2", "uint8", 15, "pmaddubsw", 1),
+        ("x86-64", "uint8", 15, "", 3),
+        ("znver3", "uint8", 63, "vpmaddubsw", "m"),
+        ("znver3", "int8", -1, "vpsignb", 3),
+        ("znver3", "uint8", 255, "vpmaddubsw", 130),
+        ("skylake-avx512", "int8", -1, "vpmaddubsw", 3),
+        ("alderlake", "uint8", 255, "vpdpbusd", 1),
+        ("cascadelake", "uint8", 255, "vpdpbusd", 3),
+        ("neoverse-v2", "uint8", 15, "sdot", 3),
     ],
 )
-def test_a_kernel_gets_dot_products_of_bytes_where_they_are_exact(target, dtype, mask, instruction, is_used):
-    kernel = tw.compile(dots(lambda w: w & mask, dtype), f"cpu:{target}")
-    assert (instruction in kernel.source("asm")) == is_used
-    if not cpu_target(f"cpu:{target}").why_not_runnable():
-        for x in (np.full(32, 127), np.full(32, -128), RANDOM.integers(-128, 128, 32)):
-            w, sums = RANDOM.integers(0, 256, (8, 16, 4), np.uint8), np.zeros(16, np.int32)
-            w[:, 0], w[:, 1] = 0xFF, 0x80
-            kernel(w.view(dtype), x.astype(np.int8), sums)
-            expected = np.einsum("sjr,sr->j", w.view(dtype).astype(int) & mask, x.clip(-127).reshape(8, 4))
-            assert sums.tolist() == expected.tolist()
+def test_a_kernel_gets_exact_dot_products_of_bytes_in_its_own_panels(target, dtype, mask, instruction, rows):
+    kernel = tw.jit(dots(lambda w: w & mask, dtype, rows), f"cpu:{target}")
+    assert instruction in kernel.source("asm") and "the weight's own panels" in kernel.explain()
+    for count in () if cpu_target(f"cpu:{target}").why_not_runnable() else (1, 5) if rows == "m" else (rows,):
+        for x in (np.full((count, 96), 127), np.full((count, 96), -128), RANDOM.integers(-128, 128, (count, 96))):
+            w, sums = RANDOM.integers(0, 256, (2, 24, 16, 4), np.uint8), np.zeros((count, 32), np.float32)
+            w[:, :, 0], w[:, :, 1] = 0xFF, 0x80
+            kernel(w.view(dtype).reshape(2, 3, 8, 64), x.astype(np.int8).reshape(-1, 3, 32), sums)
+            expected = np.einsum("psjr,isr->ipj", w.view(dtype).astype(int) & mask, x.clip(-127).reshape(-1, 24, 4))
+            assert (2 * sums).tolist() == expected.reshape(-1, 32).tolist()
 
 
 def test_whole_models_take_the_quantised_types():

@@ -2,6 +2,7 @@
 
 from tilewright.intrinsics.dot import (
     DotProduct,
+    bfloat_product_for,
     dot_product_for,
     match_instruction,
     matrix_product_for,
@@ -14,6 +15,7 @@ __all__ = [
     "WARP_INSTRUCTIONS",
     "DotProduct",
     "TensorIntrin",
+    "bfloat_product_for",
     "dot_product_for",
     "match_instruction",
     "matrix_product_for",

@@ -1,7 +1,7 @@
 """Dot products: each 32-bit lane of an accumulator gains the sum of a few narrow products.
 
-Integers are exact: `pmaddubsw` is used only where the operands' ranges keep its 16-bit sums from saturating. Arm's
-bfloat16 instructions round each sum to odd, and take subnormal numbers as zero.
+Integers are exact: `pmaddubsw` is used only where the operands' ranges keep its 16-bit sums from saturating. The
+bfloat16 instructions take subnormal numbers as zero, and Arm's round each sum to odd.
 """
 
 from __future__ import annotations
@@ -78,8 +78,9 @@ _MATRIX_PRODUCTS = (
     DotProduct(2, 4, "bfloat16", "bf16", "llvm.aarch64.neon.bfmmla", rows=2, total="float32"),
 )
 _BFDOT = DotProduct(4, 2, "bfloat16", "bf16", "llvm.aarch64.neon.bfdot.v4f32.v8bf16", total="float32")
+_DPBF16 = DotProduct(16, 2, "bfloat16", "avx512bf16", "llvm.x86.avx512bf16.dpbf16ps.512", total="float32")
 _MIXED_NAMES = (DotProduct(lanes, DEPTH, "int8", "", "", first="uint8") for lanes in (4, 8, 16))
-_BY_NAME = {each.name: each for each in (*_DOT_PRODUCTS, *_MATRIX_PRODUCTS, _BFDOT, *_MIXED_NAMES)}
+_BY_NAME = {each.name: each for each in (*_DOT_PRODUCTS, *_MATRIX_PRODUCTS, _BFDOT, _DPBF16, *_MIXED_NAMES)}
 for _each in _BY_NAME.values():
     TensorIntrin.describe_instruction(_each.name, _each.describe)
 
@@ -103,6 +104,13 @@ def mixed_product_for(
 def matrix_product_for(cpu: CpuTarget, dtype: str) -> DotProduct | None:
     """The CPU's instruction that takes several rows of this type at once, if any."""
     return next((each for each in _MATRIX_PRODUCTS if each.feature in cpu.features and each.dtype == dtype), None)
+
+
+def bfloat_product_for(cpu: CpuTarget) -> DotProduct | None:
+    """The CPU's instruction for products of bfloat16. Intel's cores with AMX run it at half the rate of float32."""
+    if _DPBF16.feature in cpu.features and "amx-bf16" not in cpu.features:
+        return _DPBF16
+    return matrix_product_for(cpu, "bfloat16")
 
 
 def _call_on_bfloats(code: Any, name: str, total: Any, *operands: Any) -> Any:

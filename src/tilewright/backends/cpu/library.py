@@ -11,7 +11,7 @@ from tilewright.backends.library import AttentionSizes, Cases, ImageTiles, Libra
 from tilewright.hardware import CpuTarget, Target
 from tilewright.intrinsics.bytes import byte_dot_for
 from tilewright.kernels.attention import Attention
-from tilewright.kernels.block_gemm import block_gemm_cases
+from tilewright.kernels.block_gemm import block_gemm_function
 from tilewright.kernels.cpu_attention import attention_cases
 from tilewright.kernels.formats import FORMATS
 from tilewright.kernels.gemm import Gemm, panel_columns
@@ -57,10 +57,12 @@ class CpuLibrary(Library):
         self.image_tiles = ImageTiles(cpu.lanes(4), 7 if cpu.vector_registers > 16 else 4)
 
     def gemm(self, spec: Gemm) -> Cases:
-        if spec.weight_dtype in FORMATS:
-            return block_gemm_cases(spec, self._cpu)
-        cases, dot = super().gemm(spec), byte_dot_for(self._cpu)
-        if spec.dtype == "int8" and dot and dot.takes_any_unsigned:
+        dot = byte_dot_for(self._cpu)
+        takes_unsigned = bool(dot and dot.takes_any_unsigned)
+        if form := FORMATS.get(spec.weight_dtype):
+            return self.by_sizes(block_gemm_function(replace(spec, lift=128 * (form.signed and takes_unsigned))))
+        cases = super().gemm(spec)
+        if spec.dtype == "int8" and takes_unsigned:
             # Only many rows repay the pass that sums the columns.
             return (*cases[:-1], super().gemm(replace(spec, lift=128))[-1])
         return cases

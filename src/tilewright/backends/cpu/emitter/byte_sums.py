@@ -9,16 +9,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
+from tilewright.analysis.byte_contents import bounds_of
 from tilewright.analysis.byte_sums import SIGNED, UNSIGNED, ByteSum, Product, low_byte
 from tilewright.codegen import lanes as rearranged
 from tilewright.codegen.builder import Builder, Value, constant
 from tilewright.codegen.expressions import ExpressionEmitter
 from tilewright.hardware import CpuTarget
-from tilewright.intrinsics.bytes import DEPTH, ByteDot, byte_dot_for
+from tilewright.intrinsics.bytes import DEPTH, SIGN_INSTRUCTIONS, ByteDot, byte_dot_for
 from tilewright.ir import dtypes
-from tilewright.ir.expr import Const, Expr, Load, Var, cast
+from tilewright.ir.expr import Buffer, Const, Expr, Load, Var, cast
 from tilewright.ir.intervals import Interval, interval, within
 from tilewright.ir.rewrite import with_operands
 from tilewright.ir.stmt import Store, loads, operands, variables
@@ -52,7 +53,14 @@ class _Pieces:
         return 1 if within((low, high), limits) else -1 if within((-high, -low), limits) else 0
 
 
-def _pieces(product: Product, dot: ByteDot, varies: Callable[[Expr], bool]) -> list[_Pieces]:
+@dataclass(frozen=True)
+class _SignMoved(Product):
+    """A product of signed bytes, as `abs(a)` times `b` with the sign of `a`. So `b` is not -128."""
+
+
+def _pieces(
+    product: Product, dot: ByteDot, varies: Callable[[Expr], bool], contents: Mapping[Buffer, Interval]
+) -> list[_Pieces]:
     def expand(a: Expr, b: Expr) -> list[Product]:
         firsts = _in_range(a, UNSIGNED if dot.unsigned else SIGNED, halves=bool(dot.widen))
         return [Product(product.sign * s * t, x, y) for s, x in firsts for t, y in _in_range(b, SIGNED)]
@@ -63,6 +71,10 @@ def _pieces(product: Product, dot: ByteDot, varies: Callable[[Expr], bool]) -> l
     # An offset such as the 8 of a nibble cancels if that operand is the unsigned one.
     a, b = sorted((product.a, product.b), key=lambda each: interval(each, {})[1] - interval(each, {})[0])
     found = min(expand(a, b), expand(b, a), key=cost)
+    if len(found) > 1 and dot.widen:
+        for first, second in sorted(((a, b), (b, a)), key=lambda pair: not varies(pair[0])):
+            if within(interval(first, {}), SIGNED) and within(bounds_of(second, contents), (-127, 127)):
+                return [_Pieces([_SignMoved(product.sign, low_byte(first), low_byte(second))], (-32512, 32512))]
     corners = [2 * product.sign * x * y for x in interval(product.a, {}) for y in interval(product.b, {})]
     if (whole := _Pieces(found, (min(corners), max(corners)))).sign():
         return [whole]
@@ -82,6 +94,18 @@ def _runs(pieces: list[_Pieces]) -> Iterator[_Pieces]:
     yield run
 
 
+def _operands(code: Builder, dot: ByteDot, product: Product, value: Callable[[Expr], Value]) -> list[Value]:
+    a, b = value(product.a), value(product.b)
+    if not isinstance(product, _SignMoved):
+        return [a, b]
+    is_negative, instruction = code.op("icmp slt", a, 0), SIGN_INSTRUCTIONS.get(dot.lanes)
+
+    def flipped(bytes_: Value) -> Value:
+        return code.select(is_negative, code.op("mul", bytes_, -1), bytes_)
+
+    return [flipped(a), code.call(instruction, [b, a], b.dtype, b.lanes) if instruction else flipped(b)]
+
+
 def _register(code: Builder, dot: ByteDot, pieces: list[_Pieces], value: Callable[[Expr], Value]) -> Value:
     totals = dict.fromkeys((1, -1), constant(0, "int32", dot.lanes))
     if not dot.widen:
@@ -92,7 +116,7 @@ def _register(code: Builder, dot: ByteDot, pieces: list[_Pieces], value: Callabl
     for run in _runs(pieces):
         pairs, sign = constant(0, "int16", 2 * dot.lanes), run.sign()
         for each in run.products:
-            term = code.call(dot.instruction, [value(each.a), value(each.b)], "int16", pairs.lanes)
+            term = code.call(dot.instruction, _operands(code, dot, each, value), "int16", pairs.lanes)
             pairs = code.op("add" if each.sign == sign else "sub", pairs, term)
         widened = code.call(dot.widen, [pairs, constant(sign, "int16", pairs.lanes)], "int32", dot.lanes)
         totals[1] = code.op("add", totals[1], widened)
@@ -135,58 +159,75 @@ def _is_interleaved(emitter: ExpressionEmitter, found: ByteSum) -> bool:
         return any(each and each.is_contiguous and len(each.places) == emitter.lanes for each in places)
 
 
-def _read(emitter: ExpressionEmitter, elements: Mapping[Load, Load]) -> dict[Expr, Var]:
+def _read(emitter: ExpressionEmitter, elements: Mapping[Load, Load]) -> dict[Expr, Expr]:
     """Loads that leave gaps which the others fill, as `x[2 * k]` and `x[2 * k + 1]` do, are read as one."""
 
     def origin(load: Load) -> object:
         forms = list(emitter._terms(load).values())
         return load.buffer, forms[0].terms, forms[1:]
 
-    code, names = emitter.code, dict[Expr, Var]()
+    code, names = emitter.code, dict[Expr, Expr]()
     found = [(load, origin(plain), emitter._addresses(plain)) for load, plain in elements.items()]
     for load, own, addresses in found:
         assert addresses
         if len(addresses.runs(0)) == 1:
-            value = rearranged.load(code, addresses)
-        else:
-            places = sorted({place for _, key, each in found if each and key == own for place in each.places})
-            whole = rearranged.load(code, replace(addresses, places=places))
-            value = code.shuffle(whole, [places.index(place) for place in addresses.places])
-        names[load] = Var("element", load.dtype)
-        emitter.values[names[load]] = emitter.arithmetic.from_memory(value, load.dtype)
+            names[load] = elements[load]
+            continue
+        places = sorted({place for _, key, each in found if each and key == own for place in each.places})
+        whole = rearranged.load(code, replace(addresses, places=places))
+        value = code.shuffle(whole, [places.index(place) for place in addresses.places])
+        names[load] = var = Var("element", load.dtype)
+        emitter.values[var] = emitter.arithmetic.from_memory(value, load.dtype)
     return names
 
 
-def _add(emitter: ExpressionEmitter, found: ByteSum, dot: ByteDot, elements: Mapping[Load, Load]) -> None:
-    code, size, values = emitter.code, DEPTH * dot.lanes, dict[Expr, Value]()
+def _add(
+    emitter: ExpressionEmitter,
+    found: ByteSum,
+    dot: ByteDot,
+    elements: Mapping[Load, Load],
+    contents: Mapping[Buffer, Interval],
+) -> None:
+    code, size = emitter.code, DEPTH * dot.lanes
 
     def varies(operand: Expr) -> bool:
         return not variables(operand).isdisjoint(emitter.axes)
 
     pieces = {
-        target: [piece for each in products for piece in _pieces(each, dot, varies)]
+        target: [piece for each in products for piece in _pieces(each, dot, varies, contents)]
         for target, products in found.terms.items()
     }
     with emitter.vectorized(found.var, found.length):
         names, count = _read(emitter, elements), emitter.lanes
-        for product in (product for each in pieces.values() for piece in each for product in piece.products):
-            for operand in (product.a, product.b):
-                values[operand] = code.spread(emitter.expr(_named(operand, names)), count)
 
-    def part(first: int, operand: Expr) -> Value:
-        return code.shuffle(values[operand], range(first, first + size))
+        @cache
+        def whole(operand: Expr) -> Value:
+            """Each is read just before its first use, so that few are held at once."""
+            return code.spread(emitter.expr(_named(operand, names)), count)
 
-    for target, own in pieces.items():
-        registers = [_register(code, dot, own, partial(part, first)) for first in range(0, count, size)]
+        def part(first: int, operand: Expr) -> Value:
+            return code.shuffle(whole(operand), range(first, first + size))
+
+        sums = {
+            target: [_register(code, dot, own, partial(part, first)) for first in range(0, count, size)]
+            for target, own in pieces.items()
+        }
+    for target, registers in sums.items():
         emitter.values[total := Var("total", "int32")] = _add_neighbours(code, registers, found.length // DEPTH)
         emitter.store(Store(target.buffer, target.indices, target + cast(total, target.dtype)))
 
 
-def _named(expr: Expr, names: Mapping[Expr, Var]) -> Expr:
+def _named(expr: Expr, names: Mapping[Expr, Expr]) -> Expr:
     return names[expr] if expr in names else with_operands(expr, [_named(part, names) for part in operands(expr)])
 
 
-def emit_byte_sum(emitter: ExpressionEmitter, whole: ByteSum, cpu: CpuTarget, plainly: Callable[[], None]) -> None:
+def emit_byte_sum(
+    emitter: ExpressionEmitter,
+    whole: ByteSum,
+    cpu: CpuTarget,
+    contents: Mapping[Buffer, Interval],
+    plainly: Callable[[], None],
+) -> None:
     """`plainly` emits the loop as it is written, for what the instructions cannot do and for indices out of range."""
     lanes, best = emitter.lanes, byte_dot_for(cpu)
     found = whole.regular(DEPTH) if lanes >= _GROUP else None
@@ -212,6 +253,6 @@ def emit_byte_sum(emitter: ExpressionEmitter, whole: ByteSum, cpu: CpuTarget, pl
         plainly()
     elif tests:
         holds = emitter.code.intrinsic("expect", reduce(partial(emitter.code.op, "and"), tests), constant(True, "bool"))
-        emitter.code.branch(holds, lambda: _add(emitter, found, dot, elements), plainly)
+        emitter.code.branch(holds, lambda: _add(emitter, found, dot, elements, contents), plainly)
     else:
-        _add(emitter, found, dot, elements)
+        _add(emitter, found, dot, elements, contents)

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from functools import reduce
 
+from tilewright.analysis.byte_contents import byte_contents
 from tilewright.analysis.strides import strides_of
 from tilewright.backends.cpu.emitter.scratch import ScratchPlan, byte_size
 from tilewright.backends.cpu.emitter.statements import CONTEXT, ModuleState, StatementEmitter
@@ -14,7 +15,6 @@ from tilewright.codegen.builder import Builder, Value, constant
 from tilewright.codegen.expressions import Memory
 from tilewright.codegen.native import attributes
 from tilewright.hardware import CpuTarget
-from tilewright.intrinsics.bytes import byte_contents
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import FALSE, ONE, TRUE, ZERO, Buffer, Const, Expr, Var, all_of, cast, equal, maximum, select

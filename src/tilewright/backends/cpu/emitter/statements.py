@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tilewright.analysis.byte_sums import ANNOTATION, byte_sum
 from tilewright.backends.cpu.emitter.byte_sums import emit_byte_sum
@@ -23,7 +24,6 @@ from tilewright.codegen.lanes import Addresses
 from tilewright.codegen.maths import Features
 from tilewright.hardware import CpuTarget
 from tilewright.intrinsics import match_instruction
-from tilewright.intrinsics.bytes import DEPTH, ByteMatch, match_byte_dot
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Binary, Buffer, Checked, Const, Expr, Load, Unary, Var, all_of, maximum, static
@@ -226,7 +226,8 @@ class StatementEmitter(BodyEmitter):
             _, arguments, name = self._outline((loop,), "serial", lambda inner: inner.loop(loop))
             self._propagate(self.code.emit(f"call i32 @{name}({', '.join(map(str, [CONTEXT, *arguments]))})", "int32"))
         elif ANNOTATION in loop.annotations and (sums := byte_sum(loop, self.ranges)):
-            emit_byte_sum(self, sums, self.module.cpu, lambda: self.loop(replace(loop, annotations={})))
+            plainly = partial(self.loop, replace(loop, annotations={}))
+            emit_byte_sum(self, sums, self.module.cpu, self.module.contents, plainly)
         elif not self.axes and (match := match_instruction(loop, self.module.cpu, self.module.pair_sums)):
             operands = []
             for operand, loops in match.operands:
@@ -234,9 +235,6 @@ class StatementEmitter(BodyEmitter):
                     operands.append(self.code.spread(self.expr(operand), self.lanes))
             with self._across(match.loops):
                 self.assign(match.accumulator, match.emit(self.code, self.expr(match.accumulator), *operands))
-        elif not self.axes and (dot := match_byte_dot(loop, self.module.cpu, self.module.contents)):
-            with self.vectorized(loop.var, count or 0):
-                self._byte_dot(dot)
         elif loop.kind == "vectorized" and count is not None and count > 0:
             with self.vectorized(loop.var, count):
                 if self.mask is None and (test := tail_test(loop)):
@@ -253,16 +251,6 @@ class StatementEmitter(BodyEmitter):
         for var, extent in loops:
             stack.enter_context(self.vectorized(var, extent))
         return stack
-
-    def _byte_dot(self, dot: ByteMatch) -> None:
-        total, steps = self.expr(dot.accumulator), []
-        for step in range(static(dot.steps.extent) or 0) if dot.steps else [0]:
-            if dot.steps:
-                self.values[dot.steps.var], self.ranges[dot.steps.var] = constant(step, INDEX), (step, step)
-            with self.vectorized(dot.depth, DEPTH):
-                a, b = (self.code.spread(self.expr(operand), self.lanes) for operand in dot.operands)
-            steps.append((a, b))
-        self.assign(dot.accumulator, dot.emit(self.code, total, steps, lambda lanes: constant(1, "int16", lanes)))
 
     def _propagate(self, status: Value) -> None:
         with self.code.leaving_if(self.code.op("icmp ne", status, 0)):

@@ -10,11 +10,12 @@ from tilewright.analysis.accesses import accesses
 from tilewright.analysis.regions import box
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import find_loop, loops
-from tilewright.ir.expr import Buffer, Load, static
+from tilewright.ir.expr import Buffer, Const, Load, static
+from tilewright.ir.linear import simplify
 from tilewright.ir.rewrite import substitute
-from tilewright.ir.stmt import Prefetch, PrimFunc
+from tilewright.ir.stmt import For, Prefetch, PrimFunc
 
-_MOST_LINES = 64
+_MOST_LINES, _LONGEST_BURST = 64, 4
 
 
 def _line_steps(buffer: Buffer, line_bytes: int) -> list[int]:
@@ -24,6 +25,20 @@ def _line_steps(buffer: Buffer, line_bytes: int) -> list[int]:
         steps.insert(0, max(room, 1))
         room = room // (static(size) or room + 1) if buffer.strides is None else 0
     return steps
+
+
+def _with_hints(loop: For, hints: list[Prefetch]) -> For:
+    """A long run of lines is spread over the steps of an inner loop, since a burst would stall the loads after it."""
+    match loop.body:
+        case (For(var, Const(count), kind="serial" | "unroll") as inner,) if count > 1 and len(hints) > _LONGEST_BURST:
+            rows = {(each.element.buffer, each.element.indices[:-1]) for each in hints}
+            places = [each.element.indices[-1] for each in hints]
+            steps = {simplify(b - a) for a, b in itertools.pairwise(places)}
+            if len(rows) == len(steps) == 1:
+                (buffer, row), share, step = rows.pop(), math.ceil(len(hints) / count), steps.pop()
+                moved = [Prefetch(Load(buffer, (*row, place + var * share * step))) for place in places[:share]]
+                return replace(loop, body=(_with_hints(inner, moved),))
+    return replace(loop, body=(*hints, *loop.body))
 
 
 def insert_prefetches(func: PrimFunc, line_bytes: int) -> PrimFunc:
@@ -46,5 +61,5 @@ def insert_prefetches(func: PrimFunc, line_bytes: int) -> PrimFunc:
                     min(math.prod(map(len, offsets)), _MOST_LINES),
                 ):
                     hints.append(Prefetch(Load(buffer, tuple(s + o for s, o in zip(starts, point, strict=True)))))
-        func = loop.replace(replace(loop.stmt, body=(*hints, *loop.stmt.body)))
+        func = loop.replace(_with_hints(loop.stmt, hints))
     return func

@@ -5,16 +5,19 @@ from __future__ import annotations
 from tilewright.autoschedule.borders import expose_contractions
 from tilewright.autoschedule.fusion import inline_producers, separate_reductions
 from tilewright.autoschedule.knobs import Knobs
-from tilewright.backends.cpu.rules import cost
-from tilewright.backends.cpu.rules.byte_sums import schedule_byte_sums
-from tilewright.backends.cpu.rules.contraction import schedule_contractions, size_classes, specialize_sizes
+from tilewright.backends.cpu.rules import byte_sums, contraction, cost
 from tilewright.backends.cpu.rules.general import schedule_nests
 from tilewright.backends.cpu.rules.planner import CpuPlanner
 from tilewright.hardware import CpuTarget
+from tilewright.ir.expr import Expr
 from tilewright.ir.stmt import PrimFunc
 from tilewright.schedule import Schedule
 
 __all__ = ["apply_rules", "cost", "size_classes"]
+
+
+def size_classes(func: PrimFunc) -> list[Expr]:
+    return byte_sums.size_classes(func) or contraction.size_classes(func)
 
 
 def apply_rules(func: PrimFunc, cpu: CpuTarget, threads: int, knobs: Knobs | None) -> tuple[Schedule, list[str]]:
@@ -22,11 +25,11 @@ def apply_rules(func: PrimFunc, cpu: CpuTarget, threads: int, knobs: Knobs | Non
     planner.choose_tunables()
     planner.leave_scheduled_nests()
     planner.leave_excess_nests()
-    schedule_byte_sums(planner)
+    byte_sums.schedule_byte_sums(planner)
     expose_contractions(planner)
     separate_reductions(planner)
     inline_producers(planner)
-    specialize_sizes(planner)
-    schedule_contractions(planner)
+    contraction.specialize_sizes(planner)
+    contraction.schedule_contractions(planner)
     schedule_nests(planner)
     return planner.result()

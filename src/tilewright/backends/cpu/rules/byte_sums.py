@@ -7,11 +7,13 @@ of the weight's rows, which is first copied so that four bytes of each lie side 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from functools import partial
 
 from tilewright.analysis.accesses import accesses, context_at
 from tilewright.analysis.byte_sums import ANNOTATION, ByteSum, byte_sum, is_evenly_spaced
-from tilewright.autoschedule.planner import listed
+from tilewright.autoschedule.planner import listed, specialize
+from tilewright.backends.cpu.rules.byte_panels import panel_product, row_classes, tile_panels
 from tilewright.backends.cpu.rules.planner import PARALLEL_WORK, CpuPlanner
 from tilewright.backends.cpu.rules.threads import use_threads
 from tilewright.backends.cpu.rules.vectors import vectorize_block
@@ -19,7 +21,7 @@ from tilewright.intrinsics.bytes import DEPTH, byte_dot_for
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import Cursor, blocks, find_loop, loops
 from tilewright.ir.expr import Expr, Var, static
-from tilewright.ir.stmt import For, variables
+from tilewright.ir.stmt import For, PrimFunc, variables
 from tilewright.schedule.common import require, without_allocs
 
 _FEW_ROWS = 7
@@ -36,12 +38,12 @@ def _is_scaled(loop: Cursor[For], found: ByteSum) -> bool:
     )
 
 
-def _sums(planner: CpuPlanner) -> dict[Var, list[tuple[Cursor[For], ByteSum]]]:
+def _sums(func: PrimFunc, done: Collection[str]) -> dict[Var, list[tuple[Cursor[For], ByteSum]]]:
     """By the loop of their nest."""
     nests: dict[Var, list[tuple[Cursor[For], ByteSum]]] = {}
-    has_bytes = any(dtypes.BYTES[each.dtype] == 1 for stmt in planner.sch.func.body for each in stmt.loaded)
-    for loop in loops(planner.sch.func) if has_bytes and byte_dot_for(planner.target) else ():
-        if not loop.loops or loop.scope or loops(loop) or not planner.done.isdisjoint(loop.loops[0].stmt.keys):
+    has_bytes = any(dtypes.BYTES[each.dtype] == 1 for stmt in func.body for each in stmt.loaded)
+    for loop in loops(func) if has_bytes else ():
+        if not loop.loops or loop.scope or loops(loop) or not loop.loops[0].stmt.keys.isdisjoint(done):
             continue
         found = byte_sum(loop.stmt, context_at(loop).ranges)
         if found and _is_scaled(loop, found) and found.regular(DEPTH):
@@ -127,7 +129,10 @@ def _schedule(planner: CpuPlanner, top: Var, sums: list[tuple[Cursor[For], ByteS
         planner.sch.annotate(planner.handle(loop), ANNOTATION, True)
     pair, summed = _rows_and_columns(*sums[0]), [loop.stmt.var for loop, _ in sums]
     orders = (pair, pair[::-1]) if pair and few.isdisjoint(names) else ()
-    if chosen := next((each for each in orders if planner.attempt(_across_columns, planner, *each, summed)), None):
+    notes, product = list[str](), panel_product(*sums[0]) if len(sums) == 1 else None
+    if product and planner.attempt(lambda: notes.append(tile_panels(planner, product))):
+        (lanes,) = notes
+    elif chosen := next((each for each in orders if planner.attempt(_across_columns, planner, *each, summed)), None):
         lanes = f"lanes across a copied panel of loop `{chosen[1].stmt.var.name}`"
     else:
         is_across = all([planner.attempt(_across_blocks, planner, *each) for each in sums])  # noqa: C419
@@ -149,8 +154,23 @@ def _specialize(planner: CpuPlanner, rows: Cursor[For], columns: Cursor[For]) ->
     return names
 
 
+def size_classes(func: PrimFunc) -> list[Expr]:
+    """A weight in panels has another schedule for one row."""
+    products = [panel_product(*sums[0]) for sums in _sums(func, ()).values()]
+    return row_classes(products[0]) if len(products) == 1 and products[0] else []
+
+
 def schedule_byte_sums(planner: CpuPlanner) -> None:
-    pairs = [pair for sums in _sums(planner).values() if (pair := _rows_and_columns(*sums[0]))]
+    def nests() -> dict[Var, list[tuple[Cursor[For], ByteSum]]]:
+        found = _sums(planner.sch.func, planner.done)
+        # Without the instructions, only a weight in panels needs more than the general rule.
+        return {top: sums for top, sums in found.items() if byte_dot_for(planner.target) or panel_product(*sums[0])}
+
+    if not (found := nests()):
+        return
+    pairs = [pair for sums in found.values() if not panel_product(*sums[0]) and (pair := _rows_and_columns(*sums[0]))]
     few = _specialize(planner, *pairs[0]) if len(pairs) == 1 and not planner.done else set()
-    for top in _sums(planner):
-        planner.attempt(_schedule, planner, top, _sums(planner)[top], few)
+    if not pairs and not planner.done:
+        planner.attempt(specialize, planner, size_classes(planner.sch.func))
+    for top in nests():
+        planner.attempt(_schedule, planner, top, nests()[top], few)

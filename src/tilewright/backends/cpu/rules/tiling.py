@@ -12,7 +12,7 @@ from tilewright.autoschedule.planner import group_width, panel_width, pattern
 from tilewright.autoschedule.problem import Problem
 from tilewright.backends.cpu.rules.cost import step_cycles
 from tilewright.backends.cpu.rules.planner import PARALLEL_WORK, CpuPlanner
-from tilewright.intrinsics import DotProduct, dot_product_for, matrix_product_for, mixed_product_for
+from tilewright.intrinsics import DotProduct, bfloat_product_for, dot_product_for, matrix_product_for, mixed_product_for
 from tilewright.ir import dtypes
 from tilewright.ir.expr import (
     ONE,
@@ -126,10 +126,10 @@ def instruction_for(planner: CpuPlanner, problem: Problem) -> DotProduct | None:
     term = update.term
     if dtypes.is_float(term.dtype):
         # Few rows do better to stream the other operand past, as it lies.
-        product = matrix_product_for(cpu, "bfloat16") if problem.m > FEW_ROWS else None
+        product = bfloat_product_for(cpu) if problem.m > FEW_ROWS else None
     else:
         grouped = {group_width(each.indices) for each in loads(*operands)} - {0}
-        matrix = matrix_product_for(cpu, "int8") if problem.m > 1 and not grouped else None
+        matrix = matrix_product_for(cpu, "int8") if problem.m > (FEW_ROWS if grouped else 1) else None
         product = _mixed_product(planner, problem, operands) or matrix or dot_product_for(cpu)
     if not (product and isinstance(term, Binary) and (update.op, term.op, term.dtype) == ("add", "mul", product.total)):
         return None
@@ -261,10 +261,12 @@ def choose_tiling(planner: CpuPlanner, problem: Problem, instruction: DotProduct
     def size(knob: str, default: int, candidates: Iterable[int], step: int = 1) -> int:
         return math.ceil(planner.knobs.choose(f"{problem.name}.{knob}", default, candidates) / step) * step
 
-    panel = _panel(block, problem.columns) if not instruction or lies_in_groups(block, problem, instruction) else 0
+    # Panels that the instruction cannot read in place are copied, which is quick if no tile straddles two.
+    stored = _panel(block, problem.columns)
+    panel = stored if not instruction or lies_in_groups(block, problem, instruction) else 0
     spare = _spare_registers(planner, update_of(block)) + bool(instruction and instruction.widen)
     together = instruction.rows if instruction else 1
-    mr, nr = _register_tile(planner, problem, lanes, spare, panel, together)
+    mr, nr = _register_tile(planner, problem, lanes, spare, stored, together)
     mr = size("mr", mr, (rows for rows in (2, 3, 4, 5, 6, 8, 12, 14) if rows <= m and rows % together == 0), together)
     nr = size("nr", nr, (vectors * lanes for vectors in (1, 2, 3, 4)), lanes)
     is_packed = bool(panel) and (nr % panel == 0 or panel % nr == 0)
