@@ -14,6 +14,7 @@ from tilewright.integrations.torch import compiler, devices, report
 from tilewright.integrations.torch.partition import partition
 from tilewright.integrations.torch.translation import Translation, name_of
 from tilewright.runtime.gpu.emulated import EmulatedDevice
+from tilewright.runtime.program import Build
 
 aten, EMULATED = torch.ops.aten, {"target": "cuda-emulator"}
 
@@ -106,10 +107,13 @@ def test_the_stream_and_the_allocator_are_pytorchs_and_a_call_is_captured(driver
         return device
 
     table, at, real_device = torch.randn(5, 3), torch.tensor([4, 0, -2]), devices._TorchDevice
-    monkeypatch.setattr(compiler, "gpu_for", lambda *_: gpu_target("cuda"))
+    monkeypatch.setattr(compiler, "build_for", lambda *_: Build(gpu_target("cuda"), 1))
+    monkeypatch.setattr(
+        "tilewright.integrations.torch.regions.allocator", lambda *layout: placing(devices.allocator(*layout))
+    )
     monkeypatch.setattr(devices, "_TorchDevice", device_at_0)
     monkeypatch.setattr(devices, "torch", allocating := type(torch)("torch"))
-    vars(allocating).update(vars(torch), empty=placing(torch.empty), empty_strided=placing(torch.empty_strided))
+    vars(allocating).update(vars(torch), empty=placing(torch.empty))
     compiled = torch.compile(function, backend="tilewright")
     with report() as made:
         assert_like_eager(compiled(place_tensor(driver, table), place_tensor(driver, at)), function(table, at))

@@ -8,10 +8,11 @@ from functools import partial
 from tilewright.autoschedule.contraction import is_window
 from tilewright.autoschedule.fusion import merge_rows
 from tilewright.autoschedule.planner import block_names, specialize, typical_sizes
+from tilewright.autoschedule.triangles import tile_triangle
 from tilewright.backends.cpu.rules.estimates import Estimates
 from tilewright.backends.cpu.rules.lanes import clear_obstacles, offer_lane_loops, unroll_scalar_loops, use_lanes
 from tilewright.backends.cpu.rules.memory import prefetch_next_rows, stream_results
-from tilewright.backends.cpu.rules.planner import CpuPlanner
+from tilewright.backends.cpu.rules.planner import PARALLEL_WORK, CpuPlanner
 from tilewright.backends.cpu.rules.reports import report
 from tilewright.backends.cpu.rules.stencils import fuse_stages
 from tilewright.backends.cpu.rules.threads import use_threads
@@ -62,6 +63,9 @@ def _specialize_short_rows(planner: CpuPlanner) -> None:
 
 def schedule_nests(planner: CpuPlanner) -> None:
     _specialize_short_rows(planner)
+    for var in _open_nests(planner) if planner.threads > 1 else ():
+        if planner.work((top := find_loop(planner.sch.func, var)).stmt) >= 32 * PARALLEL_WORK:
+            planner.attempt(tile_triangle, planner, top, set())
     written = planner.open_blocks()
     for name in written:
         if not is_window(planner, planner.block(name).stmt):

@@ -13,13 +13,13 @@ from tilewright.analysis.safety import thread_obstacle
 from tilewright.analysis.threads import THREAD_AXES, atomic_buffers, combined
 from tilewright.autoschedule.fusion import merge_rows
 from tilewright.autoschedule.planner import MAX_DEPTH, block_names, listed
+from tilewright.autoschedule.triangles import tile_triangle
 from tilewright.backends.cuda.rules.nests import BLOCK, points_of, streaming, width_of
 from tilewright.backends.cuda.rules.planner import GpuPlanner, power_of_two
 from tilewright.backends.cuda.rules.rows import bind_rows
 from tilewright.hardware.gpu import NVIDIA
 from tilewright.ir.cursor import Cursor, blocks, find, find_loop, loops
 from tilewright.ir.expr import Var, static
-from tilewright.ir.linear import linear
 from tilewright.ir.stmt import Block, For, Stmt, variables
 from tilewright.schedule.common import plain_nest, require, without_allocs
 from tilewright.schedule.trace import LoopHandle
@@ -31,7 +31,6 @@ _WORTH_A_LAUNCH = 1 << 16
 _BLOCK_WORK = 1 << 20
 # A reduction is cut into parts of this many steps when its outputs are too few to fill the GPU.
 _PART = 8192
-_FEWEST_ROWS = 128
 
 
 def _open_nests(planner: GpuPlanner) -> list[Var]:
@@ -51,7 +50,7 @@ def schedule_nests(planner: GpuPlanner) -> None:
             planner.attempt(_merge, planner, first, second)
         previous = block_names(second.stmt)[0]
     for var in _open_nests(planner):
-        planner.attempt(_tile_triangle, planner, find_loop(planner.sch.func, var))
+        planner.attempt(tile_triangle, planner, find_loop(planner.sch.func, var), planner.diagonals)
     for var in _open_nests(planner):
         _mend(planner, var)
     for var in _open_nests(planner):
@@ -163,24 +162,6 @@ def _best_loops(planner: GpuPlanner, loop: Cursor[For]) -> list[Cursor[For]]:
 
 def _row_loops(planner: GpuPlanner, row: Cursor[For]) -> list[Cursor[For]]:
     return [each for inner in _inner_loops(row) for each in _best_loops(planner, inner)]
-
-
-def _tile_triangle(planner: GpuPlanner, top: Cursor[For]) -> None:
-    """Where each row needs all those before it, a tile of rows takes what the earlier tiles give at one time."""
-    sch, steps = planner.sch, without_allocs(top.stmt.body)
-    growing = (each for each in _inner_loops(top) if linear(each.stmt.extent).terms.get(top.stmt.var) == 1)
-    inner = next((each for each in growing if each.stmt in steps), None)
-    require(inner and planner.size(top.stmt.extent) >= _FEWEST_ROWS and not _is_divisible(top), "it is no triangle")
-    assert inner
-    usual = NVIDIA.warp_size * (1 if loops(inner) else 4)
-    size = planner.knobs.choose(f"{block_names(top.stmt)[0]}.rows", usual, (16, 32, 64, 128, 256))
-    handle = planner.handle(inner)
-    tiles, rows = sch.split(planner.handle(top), [None, str(size)])
-    sch.peel_tiles(handle, tiles, size)
-    earlier, diagonal = sch.fission(rows, steps.index(inner.stmt) + 1)
-    require(_chain(planner.loop(earlier)), "the rows of a tile need each other throughout")
-    planner.diagonals.add(planner.loop(diagonal).stmt.var)
-    planner.notes.append(f"{listed(block_names(top.stmt))}: a triangle, in tiles of {size} rows")
 
 
 def _mend(planner: GpuPlanner, var: Var) -> None:
