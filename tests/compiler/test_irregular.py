@@ -196,3 +196,46 @@ def test_a_store_on_every_path_needs_no_mask():
     body = f"for i, j in T.grid({M}, 512):\n if A[i, j] > 0:\n  Y[i, j] = 1\n"
     body += " elif B[i, j] > 0:\n  Y[i, j] = 2\n else:\n  Y[i, j] = 3"
     assert "masked.store" not in tw.jit(T.parse(source(body)), "cpu:x86-64-v3").source("llvm")
+
+
+def test_threads_share_the_rows_of_a_triangular_solve():
+    @T.prim_func
+    def solve(L: T.Buffer(("n", "n")), b: T.Buffer(("n",)), x: T.Buffer(("n",))):
+        for i in range(L.shape[0]):
+            x[i] = b[i]
+            for j in range(i):
+                x[i] -= L[i, j] * x[j]
+            x[i] = x[i] / L[i, i]
+
+    sch, notes = backend_for(target_of("cpu")).schedule(solve, 3)
+    assert "a triangle" in notes[1] and "on all threads" in notes[2]
+    kernel, random = tw.compile(sch), np.random.default_rng(0)
+    for n in (0, 1, 128, 129, 700):
+        lower = (np.tril(random.standard_normal((n, n))) / 40 + np.eye(n)).astype(np.float32)
+        kernel(lower, b := random.standard_normal(n).astype(np.float32), x := np.empty_like(b))
+        np.testing.assert_allclose(x, np.linalg.solve(lower.astype(float), b), atol=1e-4)
+
+
+def test_a_local_row_that_may_be_short_gets_lanes_across_the_rows():
+    @tw.jit
+    def mix(Q: T.Buffer(("s", "d")), K: T.Buffer(("s", "d")), Y: T.Buffer(("s", "d"))):
+        for i in range(Q.shape[0]):
+            row = T.alloc_buffer((Q.shape[1],))
+            for c in range(Q.shape[1]):
+                row[c] = 0.0
+            for j in range(i + 1):
+                score = 0.0
+                for c in range(Q.shape[1]):
+                    score += Q[i, c] * K[j, c]
+                share = T.exp(-abs(score))
+                for c in range(Q.shape[1]):
+                    row[c] = row[c] * 0.5 + share * K[j, c]
+            for c in range(Q.shape[1]):
+                Y[i, c] = row[c]
+
+    assert "variants for d <= 128" in mix.explain()
+    for shape in [(37, 5), (20, 128), (9, 129)]:
+        q, k = np.random.default_rng(0).standard_normal((2, *shape)).astype(np.float32) / 4
+        mix(q, k, y := np.empty_like(q))
+        ages = np.subtract.outer(*[np.arange(shape[0])] * 2)
+        np.testing.assert_allclose(y, np.tril(np.exp(-abs(q @ k.T.astype(float))) * 0.5**ages) @ k, atol=1e-5)

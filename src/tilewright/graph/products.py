@@ -19,7 +19,7 @@ from tilewright.kernels.epilogues import Epilogue
 from tilewright.kernels.formats import FORMATS
 from tilewright.kernels.gemm import Gemm
 from tilewright.kernels.integer_gemm import integer_gemm_function
-from tilewright.kernels.packed_rows import routed_function, rows_function
+from tilewright.kernels.packed_rows import routed_cases, rows_function
 from tilewright.kernels.panels import WHOLE_BYTES, parts_of
 from tilewright.runtime.program import Build, Storage, Tensor
 
@@ -83,7 +83,8 @@ def indexed_call(
     elif weight.dtype in FORMATS:
         cases = library_of(build).gemm(Gemm("float32", weight.dtype, routed=True))
     else:
-        cases = ((TRUE, routed_function(weight.dtype, weight.columns)),)
+        cases = routed_cases(weight.dtype, weight.columns)
+    cases = cases_at(cases, m=target.shape[0])
     return Call(cases, (*rows, *panels_of(weight), indices, target), "experts" if rows else "embedding", (node.origin,))
 
 

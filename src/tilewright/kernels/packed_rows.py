@@ -6,11 +6,14 @@ from functools import cache
 from typing import Annotated, Any
 
 from tilewright import script as T
+from tilewright.ir.expr import TRUE, Expr, Var
 from tilewright.ir.stmt import PrimFunc
 from tilewright.kernels.block_gemm import block_types, factors_at, integer_at
 from tilewright.kernels.formats import FORMATS, PANEL, WORD
 from tilewright.kernels.formulas import strided
 from tilewright.kernels.tiles import fill
+
+_CHAINS = 4
 
 
 def _float_types(stored: str, panel: int) -> tuple[T.Buffer, T.Buffer | None]:
@@ -47,8 +50,11 @@ def rows_function(stored: str, panel: int) -> PrimFunc:
 
 
 @cache
-def routed_function(stored: str, panel: int) -> PrimFunc:
-    """`out[i] = x[i] @ weight[experts[i]].T`, for weights in floats. Each expert's rows start a panel."""
+def routed_function(stored: str, panel: int, height: int) -> PrimFunc:
+    """`out[i] = x[i] @ weight[experts[i]].T`, for weights in floats. Each expert's rows start a panel.
+
+    A task has `height` rows. Those of them that share an expert find its panel in the cache.
+    """
     weight_type, scale_type = _float_types(stored, panel)
 
     @T.prim_func
@@ -62,16 +68,27 @@ def routed_function(stored: str, panel: int) -> PrimFunc:
         (m, n), k = out.shape, x.shape[1]
         T.assume(k <= weight.shape[1])
         panels = T.ceildiv(n, panel)
-        for task in T.parallel(m * panels):
-            i, own = task // panels, task % panels
-            p = experts[i] * panels + own
-            sums = T.alloc_buffer((panel,), "float32")
-            fill(sums, 0)
-            for r in range(k):
+        for task in T.parallel(T.ceildiv(m, height) * panels):
+            top, own = task // panels * height, task % panels
+            for i in range(top, T.min(top + height, m)):
+                p = experts[i] * panels + own
+                sums = T.alloc_buffer((_CHAINS, panel), "float32")
+                for c in T.unroll(_CHAINS):
+                    fill(sums[c, :], 0)
+                for r in range(T.ceildiv(k, _CHAINS)):
+                    for c in T.unroll(_CHAINS):
+                        at = r * _CHAINS + c
+                        if at < k:
+                            for j in T.vectorized(panel):
+                                sums[c, j] += x[i, at] * T.cast(weight[p, at, j], "float32")
                 for j in T.vectorized(panel):
-                    sums[j] += x[i, r] * T.cast(weight[p, r, j], "float32")
-            for j in T.vectorized(panel):
-                if own * panel + j < n:
-                    out[i, own * panel + j] = sums[j] if scale is None else sums[j] * scale[p * panel + j]
+                    if own * panel + j < n:
+                        total = sums[0, j] + sums[1, j] + (sums[2, j] + sums[3, j])
+                        out[i, own * panel + j] = total if scale is None else total * scale[p * panel + j]
 
     return routed_gemm
+
+
+def routed_cases(stored: str, panel: int) -> tuple[tuple[Expr, PrimFunc], ...]:
+    """A few rows share few experts, so each goes through its own from end to end."""
+    return (Var("m") <= 16, routed_function(stored, panel, 1)), (TRUE, routed_function(stored, panel, 128))

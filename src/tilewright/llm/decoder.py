@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewright.graph import composites, nodes
-from tilewright.graph.build import argument, concat, dense, matmul, narrow, permute, ranking, reduce, scatter
+from tilewright.graph.build import argument, concat, dense, iota, matmul, narrow, permute, ranking, reduce, scatter
 from tilewright.graph.indexing import take, take_along
-from tilewright.graph.nodes import Graph, Node, apply, cast, expand, originating, reshape
+from tilewright.graph.nodes import Graph, Node, apply, cast, originating, reshape
 from tilewright.ir.expr import Var
 from tilewright.ir.sizes import product
 from tilewright.llm.architecture import Architecture, Layer, Rotary
@@ -111,21 +111,25 @@ class _Decoder:
         return self.linear(inner, f"{at}ffn_down")
 
     def mixture(self, x: Node, at: str, layer: Layer) -> Node:
-        model, (count, hidden), active = self.model, x.shape, self.model.active_experts
+        model, count, active = self.model, x.shape[0], self.model.active_experts
         shares = dense(composites.softmax(self.linear(x, f"{at}ffn_gate_inp"), [1]))
         chosen, pairs = ranking(shares, 1, active, largest=True), product([count, active])
         shares = take_along(shares, 1, chosen)
         if model.normalises_experts:
             shares = shares / reduce("add", shares, [1])
 
+        # The pairs of a token and an expert go in the order of the experts, so that each is fetched from memory once.
+        order = reshape(ranking(reshape(chosen, (1, pairs)), 1, pairs, largest=False), (pairs,))
+        experts, places = dense(take(reshape(chosen, (pairs,)), 0, order)), scatter(order, 0, order, iota(pairs))
+
         def routed(rows: Node, role: str, width: int) -> Node:
             stack, _, total = self.members[f"{at}ffn_{role}_exps.weight"]
-            operands = rows, stack, reshape(chosen, (pairs,))
-            return narrow(nodes.RoutedMatmul((pairs, total // model.experts), "float32", operands), 1, 0, width)
+            whole = nodes.RoutedMatmul((pairs, total // model.experts), "float32", (rows, stack, experts))
+            return narrow(whole, 1, 0, width)
 
-        rows = reshape(dense(expand(reshape(x, (count, 1, hidden)), (count, active, hidden))), (pairs, hidden))
+        rows = dense(take(x, 0, apply("floordiv", order, active)))
         inner = _ACTIVATIONS[model.activation](routed(rows, "gate", layer.width)) * routed(rows, "up", layer.width)
-        each = reshape(routed(inner, "down", model.hidden), (count, active, hidden))
+        each = take(routed(inner, "down", model.hidden), 0, reshape(places, (count, active)))
         return reshape(reduce("add", each * reshape(dense(shares), (count, active, 1)), [1]), x.shape)
 
     def logits(self) -> Node:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tilewright.backends import choose_build
 from tilewright.driver.model_format import read_model
 from tilewright.errors import ArgumentError, printable
+from tilewright.hardware import thread_count
 from tilewright.kernels.panels import WEIGHT_TYPES
 from tilewright.llm.cache import Cache, Limits
 from tilewright.llm.checkpoints import open_checkpoint
@@ -28,8 +29,8 @@ from tilewright.store import archive
 FORMAT_VERSION = 1
 """Of what an exported file says about a language model, beside its program."""
 _MOST_SLOTS, _MOST_SEQUENCES = 1 << 24, 16
-# A call cannot be interrupted, so a chunk of a prompt is kept to about this many multiplications.
-_CHUNK_WORK, _LEAST_CHUNK, _MOST_CHUNK = 1 << 37, 32, 256
+# A call cannot be interrupted, so a chunk of a prompt is kept to about this many multiplications a thread.
+_CHUNK_WORK, _LEAST_CHUNK, _MOST_CHUNK = 1 << 36, 32, 256
 
 
 def _from_checkpoint(source: Any, stored: str | None, context: int) -> tuple[Model, Limits, TextFiles]:
@@ -39,8 +40,9 @@ def _from_checkpoint(source: Any, stored: str | None, context: int) -> tuple[Mod
     is_exact = stored in (None, "float32") and types <= checkpoint.exact_types
     made = Source(checkpoint.source, model, weights, context, "float32" if is_exact else "float16")
     made.check_memory()
-    work = sum(weight.shape[0] * weight.shape[1] for weight in weights if weight.stored)
-    chunk = min(max(1 << max(_CHUNK_WORK // work, 1).bit_length() - 1, _LEAST_CHUNK), _MOST_CHUNK)
+    sizes = ((weight.shape[0] * weight.shape[1], "_exps" in weight.name) for weight in weights if weight.stored)
+    work = sum(size * model.active_experts // model.experts if is_routed else size for size, is_routed in sizes)
+    chunk = min(max(1 << max(_CHUNK_WORK * thread_count() // work, 1).bit_length() - 1, _LEAST_CHUNK), _MOST_CHUNK)
     limits = Limits(model.vocabulary, min(context, model.positions or context), context, model.window, chunk)
     return made.load(), limits, checkpoint.text
 

@@ -6,7 +6,8 @@
         for each row: finish its sums
 
 What unpacks a group is the same for every row, so it is done once, and the rows stream past the registers that hold it.
-A lone row, or one with a weight of its own, keeps its sums in registers instead.
+A lone row, or one that chooses its own weight, keeps its sums in registers instead. Neighbours that choose the same
+then find its panel in the cache.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from tilewright.ir.stmt import For, subexpressions, variables
 from tilewright.schedule.common import without_allocs
 from tilewright.schedule.trace import LoopHandle
 
-_ROWS_PER_TASK = 128
+_ROWS_PER_TASK, _FEW_ROUTED = 128, 16
 _PREFETCH_BYTES = 4096
 
 
@@ -39,6 +40,11 @@ class PanelProduct(NamedTuple):
     shared: bool
     #: Whether its integers have fewer than 8 bits. Whole bytes need registers for their signs.
     is_narrow: bool
+
+    @property
+    def few_rows(self) -> int:
+        """Up to so many, each row goes through its weight from end to end."""
+        return 1 if self.shared else _FEW_ROUTED
 
 
 def panel_product(loop: Cursor[For], found: ByteSum) -> PanelProduct | None:
@@ -59,7 +65,7 @@ def panel_product(loop: Cursor[For], found: ByteSum) -> PanelProduct | None:
 
 def row_classes(product: PanelProduct) -> list[Expr]:
     count, func = product.rows.stmt.extent, product.rows.func
-    return [count <= 1] if product.shared and count in func.constants - variables(*func.assumptions) else []
+    return [count <= product.few_rows] if count in func.constants - variables(*func.assumptions) else []
 
 
 def _apart(planner: CpuPlanner, loop: LoopHandle, position: int) -> tuple[LoopHandle, list[LoopHandle]]:
@@ -83,7 +89,9 @@ def tile_panels(planner: CpuPlanner, product: PanelProduct) -> str:
     row, column, *steps = map(planner.handle, (product.rows, product.columns, *product.steps))
     position = without_allocs(product.columns.stmt.body).index(product.steps[0].stmt)
     panels, lane = sch.split(column, [None, product.width])
-    if streams := product.shared and planner.size(product.rows.stmt.extent, name) > 1:
+    tasks, is_tiled = row, planner.size(product.rows.stmt.extent, name) > product.few_rows
+    streams = is_tiled and product.shared
+    if is_tiled:
         tasks, row = sch.split(row, [None, planner.knobs.choose(f"{name}.rows", _ROWS_PER_TASK, (32, 64, 256))])
         sch.reorder(tasks, panels, row)
     lane, others = _apart(planner, lane, position)
@@ -93,8 +101,6 @@ def tile_panels(planner: CpuPlanner, product: PanelProduct) -> str:
         inside.append(part)
     if streams:
         inside.append(row := _apart(planner, row, int(position > 0))[0])
-    else:
-        tasks = row
     sch.reorder(*steps, *inside, lane)
     for each in inside[: len(inside) - streams]:
         sch.unroll(each)
