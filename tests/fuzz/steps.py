@@ -84,7 +84,7 @@ class Steps:
         count = len(self._sch.get(block).axes_of("spatial"))
         self._sch.reverse_compute_at(finish, self._pick(loops[:count]))
         self._sch.decompose_reduction(block, loop := self._pick(loops[1 : count + 1]))
-        chunks = self._sch.chunk_reduction(loop, self._factor())[0]
+        chunks = self._sch.chunk_reduction(loop, self._factor(), self._random.random() < 0.5)[0]
         if self._random.random() < 0.5:
             self._sch.reorder(chunks, loops[0])
 

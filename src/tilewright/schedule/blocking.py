@@ -35,7 +35,7 @@ from tilewright.schedule.common import Namer, only_store, own_nest, require, wit
 from tilewright.schedule.loops import rebind, require_plain
 
 MAX_FACTOR = 1 << 20
-_HINT_BYTES = 64
+_HINT_BYTES, _CHUNK_STEP = 64, 16
 
 
 def _pieces(loop: Cursor[For], length: Expr, count: Expr) -> tuple[For, For]:
@@ -49,6 +49,22 @@ def _pieces(loop: Cursor[For], length: Expr, count: Expr) -> tuple[For, For]:
     return outer, replace(inner, body=rebind(stmt.body, {stmt.var: outer.var * length + inner.var}, ranges))
 
 
+def _named_ahead(loop: Cursor[For], length: Expr, fewest: int) -> tuple[Cursor[For], Expr, Expr]:
+    """The length of a loop's pieces and their number, as opaque names that are bound before its nest."""
+    stmt, lets = loop.stmt, list[Stmt]()
+
+    def bound(name: str, value: Expr) -> Expr:
+        if isinstance(value, Const):
+            return value
+        lets.append(Let(var := Var(f"{stmt.var.name}_{name}"), opaque(value), span=stmt.span))
+        return var
+
+    length = bound("factor", length)
+    count = bound("count", simplify((maximum(stmt.extent, fewest) + length - 1) // length))
+    top = next(iter(loop.loops), loop)
+    return find_loop(top.replace(*lets, top.stmt), stmt.var), length, count
+
+
 def split_by(loop: Cursor[For], factor: Expr) -> tuple[PrimFunc, list[Var]]:
     stmt, constants = loop.stmt, loop.func.constants
     require_plain(stmt)
@@ -60,18 +76,7 @@ def split_by(loop: Cursor[For], factor: Expr) -> tuple[PrimFunc, list[Var]]:
         require(isinstance(length, Const), "its extent varies, so its factors must be numbers", stmt)
         outer, inner = _pieces(loop, length, simplify((maximum(stmt.extent, 0) + length - 1) // length))
         return loop.replace(replace(outer, body=(inner,))), [outer.var, inner.var]
-    lets: list[Stmt] = []
-
-    def bound(name: str, value: Expr) -> Expr:
-        if isinstance(value, Const):
-            return value
-        lets.append(Let(var := Var(f"{stmt.var.name}_{name}"), opaque(value), span=stmt.span))
-        return var
-
-    length = bound("factor", length)
-    count = bound("count", simplify((maximum(stmt.extent, 0) + length - 1) // length))
-    top = next(iter(loop.loops), loop)
-    loop = find_loop(top.replace(*lets, top.stmt), stmt.var)
+    loop, length, count = _named_ahead(loop, length, 0)
     outer, inner = _pieces(loop, length, count)
     return loop.replace(replace(outer, body=(inner,))), [outer.var, inner.var]
 
@@ -85,13 +90,21 @@ def _like_init(init: Stmt, name: Namer, label: str, store: Store) -> Stmt:
     return clone(map_body((init,), rule), lambda _: name(label))[0]
 
 
-def chunk_reduction(loop: Cursor[For], factor: int, name: Namer) -> tuple[PrimFunc, list[Var], list[str]]:
+def chunk_reduction(
+    loop: Cursor[For], factor: int, name: Namer, *, even: bool
+) -> tuple[PrimFunc, list[Var], list[str]]:
     """The function, the loops over the chunks and within one, and the blocks that add and that keep the carry."""
     stmt = loop.stmt
     require_plain(stmt)
     require(0 < factor <= MAX_FACTOR, f"the factor must be from 1 to {MAX_FACTOR}, got {factor}")
     require(variables(stmt.extent) <= loop.func.constants, "its extent varies", stmt)
     require(interval(stmt.extent, {})[1] < 1 << 62, f"could not prove that its extent {stmt.extent} is a size", stmt)
+    length: Expr = Const(factor)
+    count = simplify(maximum(ceildiv(stmt.extent, factor), 1))
+    if even:
+        step = math.gcd(factor, _CHUNK_STEP)
+        shared = (maximum(stmt.extent, 1) + count * step - 1) // (count * step) * step
+        loop, length, count = _named_ahead(loop, simplify(minimum(maximum(shared, 1), factor)), 1)
     found = blocks(loop)
     update = as_update(only_store(found[0].stmt)) if len(found) == 1 and not found[0].stmt.init else None
     hint = "Use decompose_reduction at this loop first."
@@ -131,9 +144,8 @@ def chunk_reduction(loop: Cursor[For], factor: int, name: Namer) -> tuple[PrimFu
         init, name, f"{total.name}_resume", replace(first, value=Binary(update.op, first.target, kept, total.dtype))
     )
     keep = _like_init(init, name, f"{total.name}_suspend", Store(carry, first.indices, first.target, span=first.span))
-    count = simplify(maximum(ceildiv(stmt.extent, factor), 1))
-    outer, inner = _pieces(loop, Const(factor), count)
-    is_last = (outer.var + 1) * factor >= stmt.extent
+    outer, inner = _pieces(loop, length, count)
+    is_last = outer.var + 1 >= count if even else (outer.var + 1) * factor >= stmt.extent
     steps = (If(outer.var > 0, (add,), span=stmt.span), If(is_last, after, (keep,), span=stmt.span))
     func = loop.with_siblings((Alloc(carry, span=stmt.span), replace(outer, body=(*before, inner, *steps))))
     names = [next(each.name for each in walk((nest,)) if isinstance(each, Block)) for nest in (add, keep)]

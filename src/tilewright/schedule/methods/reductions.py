@@ -39,13 +39,15 @@ class Reductions(State):
         return self._new_block(*reductions.isolate(self._block(block), self._name))
 
     @primitive
-    def chunk_reduction(self, loop: LoopHandle, factor: int) -> list[Any]:
+    def chunk_reduction(self, loop: LoopHandle, factor: int, even: bool = False) -> list[Any]:
         """Sum a reduction loop in chunks, each from the identity, and carry the total from one to the next.
 
         The init before the loop and the consumers after it move into the loop over the chunks, which `reorder` can
         then take outwards. Returns that loop, the loop over one chunk, and the blocks that add and keep the carry.
+        With `even`, each call shortens the chunks until they are about equal.
         """
-        func, made, names = blocking.chunk_reduction(self._loop(loop), whole_number(factor, "factor"), self._name)
+        cursor, most = self._loop(loop), whole_number(factor, "factor")
+        func, made, names = blocking.chunk_reduction(cursor, most, self._name, even=bool(even))
         return [*self._new_loops(func, made), *map(BlockHandle, names)]
 
     @primitive

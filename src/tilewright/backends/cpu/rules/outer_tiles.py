@@ -222,7 +222,9 @@ def tile_as_outer_products(planner: CpuPlanner, problem: Problem) -> None:
     starts = [sch.decompose_reduction(name, steps[0]).name]
     update, chunks = sch.get(name).name, []
     if is_chunked:
-        chunk, steps[0], *carrying = sch.chunk_reduction(steps[0], kc)
+        # A short last chunk would leave no time to fetch the next block of a packed weight.
+        is_even = not (packs or tiling.streams or instruction) and bool(variables(planner.loop(steps[0]).stmt.extent))
+        chunk, steps[0], *carrying = sch.chunk_reduction(steps[0], kc, *[True] * is_even)
         chunks, starts = [chunk], [*starts, *(each.name for each in carrying)]
         if problem.rows is not None:
             sch.transform_layout(carrying[1], ("write", 0), partial(_by_tiles, tiling))
