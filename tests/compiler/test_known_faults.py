@@ -241,3 +241,31 @@ def test_an_empty_reduction_loop_does_not_fuse_with_the_loops_of_its_init():
     i, k = sch.get_loops("X")
     with pytest.raises(tw.ScheduleError, match="may be empty"):
         sch.fuse(i, *sch.split(k, [None, 2]))
+
+
+def test_an_argmax_over_nothing_keeps_its_init():
+    text = """
+    def f(A: T.Buffer((3, 0)), X: T.Buffer((3,))):
+        Top = T.alloc_buffer((3,))
+        for i, j in T.grid(3, 0):
+            with T.block("best"):
+                vi, vj = T.axis.remap("SR", [i, j])
+                with T.init():
+                    Top[vi], X[vi] = 0, -1
+                if A[vi, vj] >= Top[vi]:
+                    Top[vi], X[vi] = A[vi, vj], vj
+    """
+    check(schedule(text), junk(3, 0), junk(3), expected=[-1] * 3)
+
+
+def test_an_operand_is_not_read_for_a_product_with_no_rows():
+    @T.prim_func
+    def f(A: T.Buffer(("m", 4)), B: T.Buffer(("v", 4)), at: T.Buffer((2,), "int32"), Y: T.Buffer(("m", 2))):
+        for i, j, k in T.grid(*Y.shape, 4):
+            Y[i, j] += A[i, k] * B[at[j], k]
+
+    (sch := tw.Schedule(f)).stage_operand("Y", 1)
+    kernel, at = tw.compile(sch), np.array([0, 1], np.int32)
+    kernel(junk(0, 4), junk(0, 4), at, junk(0, 2))
+    with pytest.raises(tw.BoundsError):
+        kernel(junk(1, 4), junk(0, 4), at, junk(1, 2))

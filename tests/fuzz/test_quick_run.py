@@ -12,6 +12,13 @@ def test_random_schedules_keep_the_result(first):
     assert accepted["split"] and len(accepted) > 15
 
 
+@pytest.mark.parametrize(
+    ("seed", "step"), [(70994, "unsafe_set_dtype"), (71374, "prefetch_next"), (72432, "transform_block_layout")]
+)
+def test_a_converted_copy_a_hint_below_zero_and_a_decided_condition(seed, step):
+    assert run_trial(seed)[step]
+
+
 @pytest.mark.parametrize("first", range(0, 120, 30))
 def test_random_python_means_what_it_does_in_cpython(first):
     seeds = [seed for seed in range(first, first + 30) if seed % 4 != 3]

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from tilewright.analysis.accesses import accesses
 from tilewright.analysis.dependence import distinct, is_written_first
-from tilewright.ir.cursor import Cursor, find, find_loop, search
+from tilewright.ir.cursor import Cursor, blocks, find, find_loop, search
 from tilewright.ir.exits import is_while
 from tilewright.ir.expr import Buffer, Var
-from tilewright.ir.reduction import with_empty_inits
+from tilewright.ir.reduction import may_be_empty, reduction_loops, with_empty_inits
 from tilewright.ir.stmt import Alloc, Block, For, PrimFunc, Stmt
 
 
@@ -57,11 +57,14 @@ def place(func: PrimFunc, buffer: Buffer, *, sink: bool = True, lanes: Var | Non
 
 
 def _deepest(func: PrimFunc, buffer: Buffer, homes: list[Cursor[Stmt]], current: int, lanes: Var | None) -> int:
-    levels = []
+    # An init runs even if its reduction is empty, so what it uses must outlast that loop.
+    starters = (each for each in blocks(func, lambda stmt: buffer in stmt.buffers) if may_be_empty(each.stmt))
+    starters = (each for each in starters if any(buffer in stmt.buffers for stmt in each.stmt.init))
+    reducing, levels = {loop.stmt for each in starters for loop in reduction_loops(each)}, []
     for level in range(current + 1, len(homes)):
         parent = homes[level - 1].stmt
         is_vector = isinstance(parent, For) and parent.kind == "vectorized" and parent.var is not lanes
-        if isinstance(parent, Block) or is_vector:
+        if isinstance(parent, Block) or is_vector or parent in reducing:
             break
         if (
             isinstance(parent, For)

@@ -12,7 +12,7 @@ from tilewright.analysis.formulas import both, same
 from tilewright.analysis.sets import Query, proves
 from tilewright.errors import CompileError
 from tilewright.ir.cursor import Cursor, blocks, find_loop, loops
-from tilewright.ir.expr import Buffer, Const, Expr, Load, Select, Var
+from tilewright.ir.expr import Buffer, Const, Expr, Load, Select, Unary, Var
 from tilewright.ir.reduction import single_store, spell_out_inits
 from tilewright.ir.stmt import CHECKED_AT_RUN_TIME, Block, For, PrimFunc, Stmt, Store, loads, variables
 
@@ -87,7 +87,9 @@ def _check_bounds(access: Access) -> None:
 
 
 def _is_copy(value: Expr) -> bool:
-    """Whether a value is an element, or an element with padding."""
+    """Whether a value is an element, perhaps converted or with padding."""
+    if isinstance(value, Unary) and value.op == "cast":
+        return _is_copy(value.a)
     if isinstance(value, Select):
         return not loads(value.condition) and _is_copy(value.a) and _is_copy(value.b)
     return isinstance(value, Load | Const)

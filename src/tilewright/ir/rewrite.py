@@ -6,7 +6,21 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tilewright.ir.expr import Binary, Buffer, Checked, Expr, Load, Select, Unary, Var, binary, cast, select
+from tilewright.ir.expr import (
+    FALSE,
+    TRUE,
+    Binary,
+    Buffer,
+    Checked,
+    Expr,
+    Load,
+    Select,
+    Unary,
+    Var,
+    binary,
+    cast,
+    select,
+)
 from tilewright.ir.stmt import (
     Alloc,
     Axis,
@@ -29,11 +43,19 @@ def _same(old: Sequence[object], new: Sequence[object]) -> bool:
     return len(old) == len(new) and all(map(operator.is_, old, new))
 
 
+def _decided(op: str, a: Expr, b: Expr) -> Expr | None:
+    """The constant that decides a condition, which the parser would not read back as it stands."""
+    deciding = FALSE if op == "and" else TRUE
+    return deciding if a == deciding or (b == deciding and not leaves(a)[1]) else None
+
+
 def with_operands(expr: Expr, parts: Sequence[Expr]) -> Expr:
     """The same operation on other operands, folded if they are all constants."""
     if _same(operands(expr), parts):
         return expr
     match expr:
+        case Binary("and" | "or" as op, dtype="bool") if (known := _decided(op, *parts)) is not None:
+            return known
         case Binary(op):
             return binary(op, *parts)
         case Load(buffer):

@@ -210,6 +210,10 @@ def prefetch_next(
         Load(buffer, (*(substitute(index, at) for index in read.indices[:-1]), substitute(read.indices[-1], at) + more))
         for at, more in places
     ]
+    # A constant below zero would read back as counting from the end.
+    elements = [
+        Load(buffer, tuple(maximum(at, 0) if isinstance(at, Const) else at for at in each.indices)) for each in elements
+    ]
     known = {each.var for each in (*around, stmt)} | loop.func.constants
     known |= {
         each.var for each in walk(loop.func.body) if isinstance(each, Let) and each.var not in read.context.depths

@@ -12,7 +12,7 @@ from tilewright.analysis.safety import in_range
 from tilewright.analysis.sets import proves
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import Cursor, find_block
-from tilewright.ir.expr import FALSE, Buffer, Expr, Load, Unary, Var, all_of, cast
+from tilewright.ir.expr import FALSE, Buffer, Expr, Load, Unary, Var, all_of, cast, select
 from tilewright.ir.index_map import IndexMap
 from tilewright.ir.intervals import interval
 from tilewright.ir.reduction import as_update, may_be_empty, with_empty_inits
@@ -133,13 +133,18 @@ def stage(
     conditional = any(
         a.element in loads(value) and a.context.conditions != instances(block).conditions for a in accesses(block)
     )
+    safe = all(
+        proves(box_context(extents), in_range(i, n))
+        for load in loads(value)
+        for i, n in zip(load.indices, load.buffer.shape, strict=True)
+    )
     if not _covers(block, extents, top) or (starts and may_be_empty(stmt)) or (conditional and isinstance(value, Load)):
-        safe = all(
-            proves(box_context(extents), in_range(i, n))
-            for load in loads(value)
-            for i, n in zip(load.indices, load.buffer.shape, strict=True)
-        )
         require(safe, f"`{value}` may be out of bounds where the block does not use it", stmt)
+    if not safe:
+        # If another axis is empty the block reads nothing, and so fails no check.
+        others = (axis.extent for axis in stmt.axes if axis.var not in extents)
+        runs = all_of(extent > 0 for extent in others if variables(extent) <= block.func.constants)
+        held = select(runs, held, cast(0, held.dtype))
     fill = _nest_beside(
         block, top, extents, Store(element.buffer, element.indices, held, span=stmt.body[-1].span), label
     )
