@@ -19,6 +19,14 @@ def test_a_converted_copy_a_hint_below_zero_and_a_decided_condition(seed, step):
     assert run_trial(seed)[step]
 
 
+def test_a_copy_for_a_fused_loop_of_run_time_pieces_ends():
+    assert run_trial(81242)["cache_read"]
+
+
+def test_a_lone_element_is_not_prefetched():
+    assert not run_trial(80096)["prefetch_next"]
+
+
 @pytest.mark.parametrize("first", range(0, 120, 30))
 def test_random_python_means_what_it_does_in_cpython(first):
     seeds = [seed for seed in range(first, first + 30) if seed % 4 != 3]

@@ -95,6 +95,9 @@ def span_of(points: Sequence[tuple[Context, Expr]], depth: int, size: Expr, *, t
     if first is None:
         return Range(ZERO, size)
     width = hull[1] - hull[0] if hull else None
+    if width is not None and width.constant >= MAX_SIZE >> 12 and not isinstance(size, Const):
+        # Such a bound is only the limit on all sizes, and a loop that long would never end.
+        width = None
     if tight and hull and width is not None and any(getattr(atom, "op", "") == "min" for atom in width.terms):
         # A loop whose last piece is cut short needs no more than that piece.
         return Range(hull[0].expr, (width + 1).expr)

@@ -188,6 +188,7 @@ def prefetch_next(
 ) -> PrimFunc:
     stmt = loop.stmt
     require(buffer in loop.func.buffers, f"`{buffer.name}` is not a parameter", stmt)
+    require(buffer.shape, f"`{buffer.name}` has one element, so there is no next part of it", stmt)
     around = [each.stmt for each in loop.loops]
     nested = all(each.stmt in around for each in (*outer, *[spread] * bool(spread)) if each)
     require(
