@@ -43,7 +43,7 @@ from tilewright.schedule.staging import operands_of
 _PACKINGS = ("none", "tile", "whole")
 _FEW_REGISTERS = 16
 _TALLEST_BLOCK, _TALLEST_IN_PLACE, _WIDEST_BLOCK = 1056, 288, 1024
-_TALLEST_SHARED, _SHALLOWEST_WIDE = 64, 2
+_TALLEST_SHARED = 64
 _STREAMED_STEPS = 64
 """Later strips of rows read a panel again. After so few steps, memory has no time to go idle."""
 _LONGEST_CHAIN, _GEMV_CHAIN = 512, 128
@@ -305,7 +305,7 @@ def choose_tiling(planner: CpuPlanner, problem: Problem, instruction: DotProduct
     )
     height = cast(tiles[0], "float32") * mr
     # Threads that share the rows keep their own results at hand, but each reads all the columns, and may pack them too.
-    is_deep = depth * _SHALLOWEST_WIDE >= height
+    is_deep = depth >= height
     is_wide = is_deep & (tiles[1] * nr >= tiles[0] * mr) if is_packed else tiles[1] * _TALLEST_SHARED >= tiles[0]
     shared, alone = (
         _task_shape(tiles, (most[0] // mr, most[1] // nr), n, None if streams else is_wide) for n in (shares, ONE)
