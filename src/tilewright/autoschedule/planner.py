@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,6 +38,11 @@ def group_width(indices: Sequence[Expr]) -> int:
         case [Binary("floormod", Var() as a, Const()), Binary("floormod", Var() as b, Const(width))] if a is not b:
             return width if width <= _WIDEST_GROUP else 0
     return 0
+
+
+def free_sizes(func: PrimFunc) -> Set[Var]:
+    """The symbols that no assumption bounds."""
+    return func.constants - variables(*func.assumptions)
 
 
 def block_names(stmt: Stmt) -> list[str]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from tilewright.analysis.accesses import context_at
 from tilewright.analysis.byte_sums import ByteSum
+from tilewright.autoschedule.planner import free_sizes
 from tilewright.backends.cpu.rules.planner import CpuPlanner
 from tilewright.ir import dtypes
 from tilewright.ir.cursor import Cursor
@@ -65,7 +66,7 @@ def panel_product(loop: Cursor[For], found: ByteSum) -> PanelProduct | None:
 
 def row_classes(product: PanelProduct) -> list[Expr]:
     count, func = product.rows.stmt.extent, product.rows.func
-    return [count <= product.few_rows] if count in func.constants - variables(*func.assumptions) else []
+    return [count <= product.few_rows] if count in free_sizes(func) else []
 
 
 def _apart(planner: CpuPlanner, loop: LoopHandle, position: int) -> tuple[LoopHandle, list[LoopHandle]]:

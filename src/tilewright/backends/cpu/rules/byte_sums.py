@@ -12,7 +12,7 @@ from functools import partial
 
 from tilewright.analysis.accesses import accesses, context_at
 from tilewright.analysis.byte_sums import ANNOTATION, ByteSum, byte_sum, is_evenly_spaced
-from tilewright.autoschedule.planner import listed, specialize
+from tilewright.autoschedule.planner import free_sizes, listed, specialize
 from tilewright.backends.cpu.rules.byte_panels import panel_product, row_classes, tile_panels
 from tilewright.backends.cpu.rules.planner import PARALLEL_WORK, CpuPlanner
 from tilewright.backends.cpu.rules.threads import use_threads
@@ -146,7 +146,7 @@ def _schedule(planner: CpuPlanner, top: Var, sums: list[tuple[Cursor[For], ByteS
 def _specialize(planner: CpuPlanner, rows: Cursor[For], columns: Cursor[For]) -> set[str]:
     """Give the calls in which either operand has few rows a copy of the function. Gives that copy's blocks."""
     func, most = planner.sch.func, {columns: _PANEL_REGISTERS * planner.target.lanes(4) - 1, rows: _FEW_ROWS}
-    free = func.constants - variables(*func.assumptions)
+    free = free_sizes(func)
     tests = [loop.stmt.extent <= limit for loop, limit in most.items() if loop.stmt.extent in free]
     names, condition = set[str](), " or ".join(map(str, tests))
     if tests and planner.attempt(lambda: names.update(each.name for each in planner.sch.specialize(condition))):

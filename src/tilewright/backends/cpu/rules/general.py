@@ -7,7 +7,7 @@ from functools import partial
 
 from tilewright.autoschedule.contraction import is_window
 from tilewright.autoschedule.fusion import merge_rows
-from tilewright.autoschedule.planner import block_names, specialize, typical_sizes
+from tilewright.autoschedule.planner import block_names, free_sizes, specialize, typical_sizes
 from tilewright.autoschedule.triangles import tile_triangle
 from tilewright.backends.cpu.rules.estimates import Estimates
 from tilewright.backends.cpu.rules.lanes import clear_obstacles, offer_lane_loops, unroll_scalar_loops, use_lanes
@@ -51,7 +51,7 @@ def _specialize_short_rows(planner: CpuPlanner) -> None:
     for top in filter(_has_local_rows, tops):
         usual = Estimates(planner, top).best(top, ())[1]
         for size in dict.fromkeys(loop.stmt.extent for loop in usual if loop.loops):
-            if not isinstance(size, Var) or size not in func.constants - variables(*func.assumptions):
+            if not isinstance(size, Var) or size not in free_sizes(func):
                 continue
             guess = typical_sizes([condition := size <= _SHORT_ROW])
             trial = replace(planner, assumed=dict.fromkeys(block_names(top.stmt), guess))
